@@ -48,8 +48,7 @@ class _Moment:
         salt, file_number = self.saved.salt, self.saved.journal_file
         parts: list[bytes] = []
         for number, payload in enumerate([*self.payloads, b"\x90"], self.saved.next_batch):
-            batch = journal_files.frame_batch(salt, file_number, number, bytes(payload))
-            parts += batch.header, batch.payload
+            parts += journal_files.frame_batch(salt, file_number, number, [bytes(payload)]).parts
         replace_file(target, numbered_name(journal_files.PREFIX, file_number), b"".join(parts))
 
 

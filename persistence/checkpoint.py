@@ -25,16 +25,11 @@ from persistence.store import Store
 _STEP_PAGES = 500
 
 
-def reclaimable_bytes(store: Store) -> int:
-    """About how much disk a checkpoint could give back."""
-    return store.journal.size_bytes + store.pager.freed_bytes
-
-
 def unsaved_bytes(store: Store) -> int:
     """About how much a checkpoint must write to page files."""
     pages = [page for page in store.pager.pages if page.durable]
     messages = (page.in_memory(slot) for page in pages for slot in range(page.saved, page.count))
-    return sum(message.memory_bytes() for message in messages if message is not None)
+    return sum(message.memory_bytes for message in messages if message is not None)
 
 
 class Checkpoint:
@@ -80,8 +75,8 @@ class Checkpoint:
 
     def _save(self) -> Iterator[int]:
         for page in list(self._store.pager.pages):
-            if page.durable and page.saved < page.count:
-                yield self._store.pager.save(page)
+            while page.durable and page.saved < page.count:
+                yield self._store.pager.save_next(page)
 
     def capture(self) -> None:
         store, journal = self._store, self._store.journal

@@ -1,5 +1,6 @@
 """The one interface to files, so that tests can swap in a disk that loses unsynced writes."""
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -9,6 +10,8 @@ from typing import Protocol
 
 from persistence.errors import StorageError, SyncFailed
 
+_MAX_PARTS = 1024  # of one system call
+
 
 class File(Protocol):
     def read(self, offset: int, size_bytes: int) -> bytes: ...
@@ -17,6 +20,9 @@ class File(Protocol):
         """Write all of it or raise `OSError`, which may leave some of it written."""
 
     def truncate(self, size_bytes: int) -> None: ...
+
+    def uncache(self, end: int) -> None:
+        """Hint that what lies before `end` won't be read soon."""
 
     def sync(self) -> None:
         """Make the content durable, but not the name. Raises `SyncFailed`."""
@@ -110,12 +116,20 @@ class _LocalFile:
         return os.pread(self._descriptor, size_bytes, offset)
 
     def write(self, offset: int, *parts: bytes) -> None:
-        written = os.pwritev(self._descriptor, parts, offset)
-        if written < sum(map(len, parts)):
-            self.write(offset + written, b"".join(parts)[written:])
+        for at in range(0, len(parts), _MAX_PARTS):
+            some = parts[at : at + _MAX_PARTS]
+            written, size_bytes = os.pwritev(self._descriptor, some, offset), sum(map(len, some))
+            if written < size_bytes:
+                self.write(offset + written, b"".join(some)[written:])
+            offset += size_bytes
 
     def truncate(self, size_bytes: int) -> None:
         os.ftruncate(self._descriptor, size_bytes)
+
+    def uncache(self, end: int) -> None:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
         _sync(self._descriptor, self._path)

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Final
 
-import msgpack
-
-from persistence.journal_files import HEADER_BYTES, Batch, frame_batch
+from persistence.journal_files import Batch, frame_batch
+from persistence.packing import PartPacker
 from persistence.records import Records
 
 MAX_UNSYNCED_BYTES: Final = 8 * 1024 * 1024
@@ -27,7 +26,7 @@ class Journal:
         self.sealed = True  # the last batch is empty, so damage before it can't pass for a tear
         self._unsynced: deque[Batch] = deque()
         self._unsynced_bytes = 0
-        self._packer = msgpack.Packer()
+        self._packer = PartPacker()
 
     def position(self) -> int:
         """The position at which everything recorded so far is safe."""
@@ -45,12 +44,10 @@ class Journal:
         """End the batch that is forming. With no records in it, it is a seal."""
         number = self.records.number
         items = self.records.take()
-        payload: bytes = self._packer.pack(items)
-        if len(payload) > 2 * MAX_UNSYNCED_BYTES:
-            self._packer = msgpack.Packer()  # a packer keeps its largest buffer
-        self._unsynced.append(frame_batch(self.salt, self.file_number, number, payload))
-        self._unsynced_bytes += len(payload)
-        self.size_bytes += HEADER_BYTES + len(payload)
+        batch = frame_batch(self.salt, self.file_number, number, self._packer.pack(items))
+        self._unsynced.append(batch)
+        self._unsynced_bytes += batch.size_bytes
+        self.size_bytes += batch.size_bytes
         self.sealed = not items
 
     def next_batch(self) -> Batch | None:
@@ -63,7 +60,7 @@ class Journal:
         """Everything up to `position` is safe, in the journal or in a snapshot."""
         self.synced = max(self.synced, position)
         while self._unsynced and self._unsynced[0].number <= position:
-            self._unsynced_bytes -= len(self._unsynced.popleft().payload)
+            self._unsynced_bytes -= self._unsynced.popleft().size_bytes
 
     def start_file(self) -> None:
         """Put all later records in a new file."""

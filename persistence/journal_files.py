@@ -18,6 +18,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from persistence.disk import Disk, File, numbered_name
+from persistence.packing import hash_of, size_of
 
 PREFIX = "journal"
 MAGIC = b"\xa5JB\x01"
@@ -25,19 +26,21 @@ _FIELDS = struct.Struct(">4sQQQ")
 HEADER_BYTES = _FIELDS.size + 8
 _PADDING = bytes(256 * 1024)
 _SMALL_BATCH_BYTES = 32 * 1024
+_CACHED_BYTES = 2 * 1024 * 1024  # only a restart reads it, and memory that is reused is quicker
 
 
 class Batch(NamedTuple):
     number: int
     file_number: int
-    header: bytes
-    payload: bytes
+    parts: list[bytes]  # the header, and then the payload
+    size_bytes: int
 
 
-def frame_batch(salt: int, file_number: int, number: int, payload: bytes) -> Batch:
-    seed = salt ^ file_number
-    fields = _FIELDS.pack(MAGIC, number, len(payload), xxh3_64_intdigest(payload, seed))
-    return Batch(number, file_number, fields + xxh3_64_intdigest(fields, seed).to_bytes(8), payload)
+def frame_batch(salt: int, file_number: int, number: int, payload: list[bytes]) -> Batch:
+    seed, size_bytes = salt ^ file_number, size_of(payload)
+    fields = _FIELDS.pack(MAGIC, number, size_bytes, hash_of(payload, seed))
+    header = fields + xxh3_64_intdigest(fields, seed).to_bytes(8)
+    return Batch(number, file_number, [header, *payload], HEADER_BYTES + size_bytes)
 
 
 class Found(NamedTuple):
@@ -78,14 +81,15 @@ class JournalWriter:
     def write(self, batch: Batch) -> None:
         """Make `batch` durable. After an `OSError` the same batch may be tried again."""
         file = self._file_for(batch.file_number)
-        size_bytes = HEADER_BYTES + len(batch.payload)
-        end = self._end + size_bytes
-        file.write(self._end, batch.header, batch.payload)
-        if end > self._padded_end and size_bytes < _SMALL_BATCH_BYTES:
+        end = self._end + batch.size_bytes
+        file.write(self._end, *batch.parts)
+        if end > self._padded_end and batch.size_bytes < _SMALL_BATCH_BYTES:
             self._padded_end = end + len(_PADDING)
             with contextlib.suppress(OSError):  # padding only saves time
                 file.write(end, _PADDING)
         file.sync()
+        if end // _CACHED_BYTES > self._end // _CACHED_BYTES:
+            file.uncache(end - end % _CACHED_BYTES)
         self._end = end
 
     def _file_for(self, number: int) -> File:

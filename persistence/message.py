@@ -29,9 +29,7 @@ class Message:
         self.time_ms = time_ms
         self.notes = notes  # what the broker keeps with it and shows to no client
         self.due_ms = due_ms
+        self.memory_bytes = len(header) + len(body) + len(address) + _OBJECTS_BYTES
 
     def due_at(self, due_ms: int) -> Message:
         return Message(self.address, self.header, self.body, self.time_ms, self.notes, due_ms)
-
-    def memory_bytes(self) -> int:
-        return len(self.header) + len(self.body) + len(self.address) + _OBJECTS_BYTES

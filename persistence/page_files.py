@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from persistence.disk import Disk, File, numbered_name, numbers_named
 from persistence.errors import DamagedData
+from persistence.packing import hash_of, size_of
 from persistence.page import Extent
 
 PREFIX: Final = "pages"
@@ -33,18 +34,18 @@ class PageFiles:
         self._open: dict[int, File] = {}
         self._current = max(self.sizes, default=0) + 1  # not created until it is needed
 
-    def append(self, extent: Extent, data: bytes) -> None:
-        """Write `data`, and note in `extent` where it is."""
+    def append(self, extent: Extent, parts: list[bytes]) -> None:
+        """Write the parts, and note in `extent` where they are."""
         if self.sizes.get(self._current, 0) >= self.file_bytes:
             self._current += 1
         file = self._file(self._current, self._current not in self.sizes)
         offset = self.sizes.setdefault(self._current, 0)
-        file.write(offset, data)
-        self.sizes[self._current] = offset + len(data)
+        file.write(offset, *parts)
         extent.file = self._current
         extent.offset = offset
-        extent.size_bytes = len(data)
-        extent.checksum = xxh3_64_intdigest(data) & _CHECKSUM_MASK
+        extent.size_bytes = size_of(parts)
+        extent.checksum = hash_of(parts) & _CHECKSUM_MASK
+        self.sizes[self._current] = offset + extent.size_bytes
 
     def read(self, extent: Extent) -> bytes:
         try:

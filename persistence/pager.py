@@ -1,7 +1,8 @@
 """Keep the messages of all backlogs within one memory budget.
 
 Over the budget, the page that has been in memory longest is written out, unless it is being
-consumed from. An extent is a msgpack list with six items a slot, nil for a slot that is gone:
+consumed from. That goes an extent at a time, so a turn writes about as much as it has taken in.
+An extent is a msgpack list with six items a slot, nil for a slot that is gone:
 
     address, header, body, time_ms, notes, due_ms
 
@@ -16,6 +17,7 @@ from typing import Any, Final
 import msgpack
 
 from persistence.message import NEVER, Message
+from persistence.packing import PartPacker
 from persistence.page import GONE, Extent, Page
 from persistence.page_files import PageFiles
 
@@ -67,10 +69,10 @@ class Pager:
         self.freed_bytes = 0  # roughly, in the page files, since the last checkpoint
         self.write_error: OSError | None = None  # no paging out until someone clears it
         self.pages: OrderedDict[Page, None] = OrderedDict()  # those that may hold messages
-        self._packer = msgpack.Packer()
+        self._packer = PartPacker()
 
     def charge(self, page: Page, message: Message) -> None:
-        size_bytes = message.memory_bytes()
+        size_bytes = message.memory_bytes
         page.memory_bytes += size_bytes
         self.memory_bytes += size_bytes
         if not page.listed:
@@ -83,7 +85,7 @@ class Pager:
             self.freed_bytes += page.slot_disk_bytes
         message = page.in_memory(slot)
         if message is not None:
-            size_bytes = message.memory_bytes()
+            size_bytes = message.memory_bytes
             page.messages[slot - page.base] = None
             page.memory_bytes -= size_bytes
             self.memory_bytes -= size_bytes
@@ -108,30 +110,39 @@ class Pager:
                 self.pages.move_to_end(page)
                 continue
             try:
-                self.save(page)
-                self.release(page)
+                self.save_next(page)
+                self._release_saved(page)
             except OSError as error:
                 self.write_error = error
 
-    def save(self, page: Page) -> int:
-        """Write the messages that are only in memory, and return their size."""
+    def _release_saved(self, page: Page) -> None:
+        if page.saved == page.count:
+            self.release(page)
+            return
+        saved = page.messages[: page.saved - page.base]
+        size_bytes = sum([each.memory_bytes for each in saved if each is not None])
+        page.messages, page.base = page.messages[len(saved) :], page.saved
+        page.memory_bytes -= size_bytes
+        self.memory_bytes -= size_bytes
+
+    def save_next(self, page: Page) -> int:
+        """Write an extent of the messages that are only in memory, and return its size."""
         limit = _SCATTERED_EXTENT_BYTES if page.scattered else _EXTENT_BYTES
-        written_bytes = size_bytes = 0
+        slot, size_bytes, written_bytes = page.saved, 0, 0
         messages: list[Message | None] = []
-        for slot in range(page.saved, page.count):
+        while slot < page.count and size_bytes < limit:
             message = page.in_memory(slot)
             if message is not None:
-                size_bytes += message.memory_bytes()
+                size_bytes += message.memory_bytes
             if size_bytes:
                 messages.append(message)
-            if size_bytes >= limit or (size_bytes and slot == page.count - 1):
-                extent = self._write(slot + 1 - len(messages), messages)
-                page.extents.append(extent)
-                page.saved = extent.end
-                page.slot_disk_bytes = extent.size_bytes // len(messages)
-                written_bytes += extent.size_bytes
-                messages, size_bytes = [], 0
-        page.saved = page.count
+            slot += 1
+        if messages:
+            extent = self._write(slot - len(messages), messages)
+            page.extents.append(extent)
+            written_bytes = extent.size_bytes
+            page.slot_disk_bytes = written_bytes // len(messages)
+        page.saved = slot
         return written_bytes
 
     def _write(self, first: int, messages: list[Message | None]) -> Extent:
@@ -149,10 +160,7 @@ class Pager:
             items.append(message.time_ms)
             items.append(message.notes)
             items.append(message.due_ms)
-        data: bytes = self._packer.pack(items)
-        if len(data) > self.budget_bytes >> 3:
-            self._packer = msgpack.Packer()  # a packer keeps its largest buffer
-        self.files.append(extent, data)
+        self.files.append(extent, self._packer.pack(items))
         return extent
 
     def load(self, page: Page, extent: Extent) -> None:

@@ -21,13 +21,13 @@ from xxhash import xxh3_64_digest
 from persistence.backlog import Backlog
 from persistence.disk import Disk, read_file, replace_file
 from persistence.errors import DamagedData
+from persistence.packing import bytes_header
 from persistence.page import DURABLE, GONE, MAY_REPEAT, OUT, READY, REDELIVERED, Extent, Page
 
 log: Final = logging.getLogger(__name__)
 
 NAME: Final = "snapshot"
 _EXTENT_BYTES: Final = 64
-_BIN_32: Final = b"\xc6"  # msgpack's mark for bytes, before their length
 
 
 class Snapshot(NamedTuple):
@@ -45,7 +45,7 @@ def _compress(snapshot: Snapshot) -> bytes:
     head = [packer.pack_array_header(len(snapshot)), *map(packer.pack, snapshot[:-1])]
     pieces = [*head, packer.pack_array_header(len(snapshot.backlogs))]
     for backlog in snapshot.backlogs:
-        pieces += [_BIN_32 + len(backlog).to_bytes(4), backlog]
+        pieces += [bytes_header(backlog), backlog]
     return b"".join([stream.compress(piece) for piece in pieces]) + stream.flush()
 
 

@@ -41,6 +41,10 @@ class Store:
             self.journal.records.add([DROP, backlog.id])
         self.backlogs.pop(backlog.id).clear()
 
+    def reclaimable_bytes(self) -> int:
+        """About how much disk a checkpoint could give back."""
+        return self.journal.size_bytes + self.pager.freed_bytes
+
     def define(self, key: list[object], value: object) -> None:
         """Keep a value under a key. Both are what msgpack can hold."""
         packed_key: bytes = self._packer.pack(key)

@@ -85,7 +85,7 @@ class Move:
             if self._is_wanted(message):
                 self._move(seq, message)
             self.examined += 1
-            size_bytes += message.memory_bytes()
+            size_bytes += message.memory_bytes
             if count == _STEP_MESSAGES or size_bytes >= _STEP_BYTES or self.is_over():
                 return
 

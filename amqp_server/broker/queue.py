@@ -294,7 +294,7 @@ class Queue(Destination):
             if message is None:
                 self.backlog.damaged += 1
                 return
-            self.scheduler.chore_bytes += message.memory_bytes()
+            self.scheduler.chore_bytes += message.memory_bytes
             self.vhost.dead_letters.add(self, message, reason, self.backlog.may_repeat(seq))
         self.backlog.remove(seq, body_bytes, False)
 

@@ -47,7 +47,7 @@ def retry_later(queue: Queue, delivery: Delivery, returns: int, delay_ms: int) -
     message = Message(
         message.address, message.header, message.body, message.time_ms, notes.encode(), due_ms
     )
-    queue.scheduler.chore_bytes += message.memory_bytes()
+    queue.scheduler.chore_bytes += message.memory_bytes
     seq = queue.waiting.add(message, backlog.is_durable(delivery.seq), due_ms)
     if backlog.may_repeat(delivery.seq):
         queue.waiting.backlog.flag_redelivered(seq)

@@ -79,7 +79,7 @@ class Tap:
             return
         body = message.body[: self._keep_bytes]
         cut = Message(message.address, message.header, body, message.time_ms)
-        self._size_bytes += cut.memory_bytes()
+        self._size_bytes += cut.memory_bytes
         named = found[:_QUEUES_NAMED]
         self._seen.append(Sighting(cut, len(message.body), sender, named, len(found)))
 

@@ -61,7 +61,7 @@ class Recorder(Tap):
 
     def put(self, seq: int, rank: int, durable: bool, due_ms: int, message: Message) -> None:
         record = _put_record(self._role, seq, rank, durable, due_ms, message)
-        self._record(record, message.memory_bytes())
+        self._record(record, message.memory_bytes)
 
     def remove(self, seq: int, body_bytes: int, acknowledged: bool) -> None:
         self._record([REMOVE, self._role, seq, body_bytes, acknowledged], RECORD_BYTES)
@@ -225,6 +225,6 @@ def _missing(
             record = _put_record(
                 role, seq, page.rank, state & DURABLE != 0, message.due_ms, message
             )
-            yield record, message.memory_bytes()
+            yield record, message.memory_bytes
             if page.returns_of(slot):
                 yield [RETURNS, role, seq, page.returns_of(slot)], RECORD_BYTES

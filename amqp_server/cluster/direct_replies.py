@@ -24,7 +24,7 @@ class _Requester(Destination):
         if self._peer.link.unsent_bytes() > MAX_UNSENT_BYTES:
             return REFUSED
         parts = [message.address, message.header, message.body]
-        self._peer.send([*self._head, *parts], message.memory_bytes())
+        self._peer.send([*self._head, *parts], message.memory_bytes)
         return ACCEPTED
 
 

@@ -56,7 +56,7 @@ class PeerConsumer(Consumer):
 
     def deliver(self, delivery: Delivery) -> None:
         host, message = self._host, delivery.hand_over()
-        size_bytes = message.memory_bytes()
+        size_bytes = message.memory_bytes
         self.under_way.append((delivery, size_bytes))
         self.under_way_bytes += size_bytes
         self.count_held(1)

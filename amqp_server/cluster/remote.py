@@ -130,7 +130,7 @@ class Remote:
         self._unanswered.append((message, summary, insists, answer))
         address, header, body, notes = message.address, message.header, message.body, message.notes
         fields = [PUBLISH, self.number, address, header, body, notes, insists, summary.may_repeat]
-        self.peer.send(fields, message.memory_bytes())
+        self.peer.send(fields, message.memory_bytes)
         return answer
 
     def on_receipt(self, verdict: int, count: int) -> None:

@@ -34,7 +34,7 @@ class Confirms(Receipts):
         return self.unreported() if self.is_on else 0
 
     def note(self, outcome: int, message: Message) -> None:
-        size_bytes = message.memory_bytes() if outcome & PENDING else 0
+        size_bytes = message.memory_bytes if outcome & PENDING else 0
         self._channel.connection.flow.pending_bytes += size_bytes
         self.add(outcome, size_bytes)
 

@@ -37,7 +37,7 @@ class Transaction:
     def publish(
         self, message: Message, summary: Summary, destinations: list[Destination], mandatory: bool
     ) -> None:
-        size_bytes = message.memory_bytes() + _PUBLISH_BYTES
+        size_bytes = message.memory_bytes + _PUBLISH_BYTES
         size_bytes += _DESTINATION_BYTES * len(destinations)
         self._size_bytes += size_bytes
         self._channel.connection.flow.add_unfinished(size_bytes)

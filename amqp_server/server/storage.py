@@ -11,7 +11,7 @@ from typing import Final
 from amqp_server.broker.scheduler import Timer
 from amqp_server.server.loop import Loop, Mailbox
 from amqp_server.server.worker import Worker
-from persistence.checkpoint import Checkpoint, close_store, reclaimable_bytes
+from persistence.checkpoint import Checkpoint, close_store
 from persistence.journal_files import Batch, JournalWriter
 from persistence.store import Store
 
@@ -20,7 +20,7 @@ log: Final = logging.getLogger(__name__)
 CHECKPOINT_BYTES: Final = 64 * 1024 * 1024
 _IDLE_CHECKPOINT_BYTES: Final = 1024 * 1024
 _IDLE_MS: Final = 1000
-_SETTLEMENT_DELAY_MS: Final = 2  # acks alone don't occupy the disk just as a publish may need it
+_SETTLEMENT_DELAY_MS: Final = 5  # acks alone don't occupy the disk just as a publish may need it
 _SEAL_DELAY_MS: Final = 100
 _RETRY_MS: Final = 500
 
@@ -66,10 +66,13 @@ class JournalDriver:
             self._later.set_by(self.last_write_ms + _SEAL_DELAY_MS)
 
     def _on_timer(self) -> None:
-        journal = self._journal
+        """If something has been written since it was set, `step` sets it anew."""
+        journal, idle_ms = self._journal, self._scheduler.now_ms - self.last_write_ms
+        if self._is_writing or idle_ms < _SETTLEMENT_DELAY_MS:
+            return
         if journal.records.size_bytes:
             journal.records.urgent = True
-        elif not journal.sealed and self._scheduler.now_ms >= self.last_write_ms + _SEAL_DELAY_MS:
+        elif not journal.sealed and idle_ms >= _SEAL_DELAY_MS:
             journal.cut()
 
     def _on_written(self, batch: Batch, error: OSError | None) -> None:
@@ -111,7 +114,7 @@ class CheckpointDriver:
 
     def start_if_worth(self, size_bytes: int) -> None:
         """Begin one if that much can be reclaimed, and much more than the snapshot will take."""
-        if reclaimable_bytes(self._store) >= max(size_bytes, 4 * self._snapshot_bytes):
+        if self._store.reclaimable_bytes() >= max(size_bytes, 4 * self._snapshot_bytes):
             self.start()
 
     def start(self) -> None:

@@ -20,6 +20,9 @@ class _UnsyncedFile:
     def truncate(self, size_bytes: int) -> None:
         self._file.truncate(size_bytes)
 
+    def uncache(self, end: int) -> None:
+        pass
+
     def sync(self) -> None:
         pass
 

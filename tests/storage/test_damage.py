@@ -28,7 +28,7 @@ def files():
     for number, body in enumerate(BODIES, 1):
         put(backlog, body)
         if number % 2 == 0 and number < 6:
-            store.pager.save(backlog.pages[0])
+            store.pager.save_next(backlog.pages[0])
         elif number % 2 == 0:
             writer.checkpoint() if number == 6 else writer.sync()
     writer.sync()

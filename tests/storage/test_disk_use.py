@@ -1,5 +1,7 @@
 """What is written, and that the disk comes back."""
 
+from itertools import pairwise
+
 import pytest
 from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove, take_all
@@ -27,6 +29,17 @@ def test_a_message_that_is_acknowledged_soon_never_reaches_a_page_file(store):
         store.pager.relieve()
     Writer(store).checkpoint()
     assert size_of(store, "pages") == 0
+
+
+def test_paging_out_writes_about_as_much_as_has_just_come_in():
+    store = open_store(SimulatedDisk(), 1_500_000)
+    backlog, written = store.open_backlog(True), [0]
+    for body in BODIES:
+        put(backlog, body)
+        store.pager.relieve()
+        written.append(size_of(store, "pages"))
+    assert 0 < max(after - before for before, after in pairwise(written)) < 100_000
+    assert take_all(backlog) == BODIES
 
 
 def test_a_body_is_journalled_once_however_many_queues_it_reaches(store):

@@ -101,7 +101,7 @@ class Model:
         pager = self.store.pager
         pager.relieve()
         in_memory = [each for page in self.backlog.pages.values() for each in page.messages if each]
-        assert sum(each.memory_bytes() for each in in_memory) == pager.memory_bytes
+        assert sum(each.memory_bytes for each in in_memory) == pager.memory_bytes
         assert pager.memory_bytes <= pager.budget_bytes
 
 

@@ -47,8 +47,8 @@ def editing_batches(edit):
 
     class File(SimulatedFile):
         def write(self, offset, *parts):
-            if self.name.startswith("journal") and len(parts) == 2:
-                header, payload = parts
+            if self.name.startswith("journal") and len(parts) > 1:
+                header, payload = parts[0], b"".join(parts[1:])
                 items, batch = msgpack.unpackb(payload), []
                 while items:
                     size = 1 + records.OPERANDS[items[0]]
@@ -56,7 +56,7 @@ def editing_batches(edit):
                     del items[:size]
                 edited = msgpack.packb([item for record in edit(batch) for item in record])
                 numbers = int(self.name.partition("-")[2]), int.from_bytes(header[4:12])
-                parts = frame_batch(read_snapshot(self.disk).salt, *numbers, edited)[2:]
+                parts = frame_batch(read_snapshot(self.disk).salt, *numbers, [edited]).parts
             super().write(offset, *parts)
 
     return type("Disk", (SimulatedDisk,), {"file_class": File})

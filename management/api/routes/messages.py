@@ -106,7 +106,7 @@ def _take(queue: Queue, count: int, mode: str) -> list[tuple[Message, Json]]:
     size_bytes = 0
     while len(taken) < count and size_bytes < LARGE_BODY_BYTES and (delivery := queue.get()):
         message = delivery.hand_over()
-        size_bytes += message.memory_bytes()
+        size_bytes += message.memory_bytes
         deliveries.append(delivery)
         state = {"redelivered": delivery.redelivered, "message_count": queue.backlog.ready}
         taken.append((message, state))

@@ -70,6 +70,9 @@ class SimulatedFile:
         _put(self.inode.data, offset, piece)
         self.inode.pending.append((offset, piece))
 
+    def uncache(self, end):
+        pass
+
     def truncate(self, size_bytes):
         self.disk.before_change(f"truncate {self.name}")
         _resize(self.inode.data, size_bytes)

@@ -31,7 +31,7 @@ class PartialBody:
         part = memoryview(data)[at:end]
         last = self._parts[-1] if self._parts else None
         self.size_bytes += end - at
-        if end - at >= max(_VIEW_BYTES, len(data) // 3):  # a view keeps all of `data` alive
+        if end - at >= max(_VIEW_BYTES, len(data) // 6):  # a view keeps all of `data` alive
             self._parts.append(part)
         elif isinstance(last, bytearray):
             last.extend(part)

@@ -22,6 +22,7 @@ from amqp_server.wire.frames import (
 from amqp_server.wire.tables import short_string
 
 _COPY_BYTES: Final = 32 * 1024  # a larger body is sent from where it lies
+_TAIL_BYTES: Final = 32 * 1024  # growing it further would copy it again and again
 _MAX_BUFFERS: Final = 64
 _NO_ROUTE: Final = ReplyCode.NO_ROUTE.to_bytes(2) + short_string(b"NO_ROUTE")
 
@@ -85,6 +86,8 @@ class Output:
         if len(body) <= room and len(body) <= _COPY_BYTES:
             if len(body):
                 self.frame(BODY, channel, body)
+            if len(self._tail) >= _TAIL_BYTES:
+                self._cut()
             return
         view = memoryview(body)
         for at in range(0, len(body), room):
@@ -105,11 +108,12 @@ class Output:
     def _cut(self) -> None:
         if len(self._tail):
             self._buffers.append(self._tail.getvalue())
-            self._tail = BytesWriter()
+            self._tail.truncate(0)
 
     def peek(self) -> list[bytes | memoryview]:
         """The first buffers to send. They stay until `consume`."""
         self._cut()
+        self._tail = BytesWriter()  # the old one keeps its largest size
         if len(self._buffers) <= _MAX_BUFFERS:
             return list(self._buffers)
         return list(islice(self._buffers, _MAX_BUFFERS))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 import msgpack
 
 from persistence.message import NEVER, Message
+
+_PACKER: Final = msgpack.Packer()
 
 
 class Notes:
@@ -17,7 +21,9 @@ class Notes:
 
     @staticmethod
     def of(message: Message) -> Notes:
-        fields = msgpack.unpackb(message.notes) if len(message.notes) else {}
+        if not len(message.notes):
+            return Notes([], [], False)
+        fields = msgpack.unpackb(message.notes)
         notes = Notes(fields.get("cc", []), fields.get("bcc", []), fields.get("died", False))
         notes.returns, notes.expires_ms = fields.get("retry", [0, NEVER])
         return notes
@@ -26,5 +32,5 @@ class Notes:
         fields = {"cc": self.copies, "bcc": self.blind_copies, "died": self.has_died}
         if self.returns:
             fields["retry"] = [self.returns, self.expires_ms]
-        encoded: bytes = msgpack.packb(fields)
+        encoded: bytes = _PACKER.pack(fields)
         return encoded

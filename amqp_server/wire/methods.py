@@ -80,13 +80,14 @@ def _decode(kind: str, data: bytes, at: int, ignored: bool) -> tuple[int, object
         after = skip_long(data, at, len(data))
         content = data[at + 4 : after]
         return after, Table(content) if kind == "table" else content
-    after = skip_short(data, at, len(data)) if kind == "shortstr" else at + 8
-    if ignored and kind == "shortstr":
-        return after, None
+    if kind == "shortstr":
+        after = skip_short(data, at, len(data))
+        try:
+            return after, None if ignored else data[at + 1 : after].decode()
+        except UnicodeDecodeError:
+            raise malformed("Malformed UTF-8 in shortstr") from None
     try:
-        size, value = decode.by_type(data[at:after], kind)
-    except UnicodeDecodeError:
-        raise malformed("Malformed UTF-8 in shortstr") from None
+        size, value = decode.by_type(data[at : at + 8], kind)
     except ValueError:
         raise malformed("a method's arguments are cut short") from None
     return at + size, value

@@ -11,7 +11,7 @@ import struct
 from decimal import Decimal
 from typing import Final
 
-from librt.strings import read_u32_be
+from librt.strings import BytesWriter, read_u32_be, write_u32_be
 from mypy_extensions import mypyc_attr
 
 from amqp_server.wire.errors import malformed, precondition_failed
@@ -32,6 +32,7 @@ _CAPITAL_L: Final = 76
 _VOID: Final = 86  # V
 _SIZED: Final = 254
 _UNKNOWN: Final = 255
+_LENGTHS: Final = [length.to_bytes() for length in range(MAX_SHORT_BYTES + 1)]
 
 
 def _widths() -> bytes:
@@ -54,11 +55,14 @@ def to_bytes(text: str) -> bytes:
 def short_string(data: bytes) -> bytes:
     if len(data) > MAX_SHORT_BYTES:
         raise precondition_failed(f"'{to_text(data[:40])}...' is over {MAX_SHORT_BYTES} bytes long")
-    return len(data).to_bytes() + data
+    return _LENGTHS[len(data)] + data
 
 
 def long_string(data: bytes) -> bytes:
-    return len(data).to_bytes(4) + data
+    writer = BytesWriter()
+    write_u32_be(writer, len(data))
+    writer.write(data)
+    return writer.getvalue()
 
 
 def skip_short(data: bytes, at: int, end: int) -> int:
@@ -130,7 +134,11 @@ def split_table(data: bytes) -> dict[bytes, bytes]:
 
 
 def join_table(fields: dict[bytes, bytes]) -> bytes:
-    return b"".join([short_string(key) + field for key, field in fields.items()])
+    writer = BytesWriter()
+    for key, field in fields.items():
+        writer.write(short_string(key))
+        writer.write(field)
+    return writer.getvalue()
 
 
 def split_array(data: bytes) -> list[bytes]:

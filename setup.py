@@ -21,12 +21,13 @@ HOT_MODULES = {
     "amqp_server/cluster": """copies direct_replies dispatch hosting leading mirroring peer_link
         peers queue remote""",
     "amqp_server/protocol": """basic_methods channel confirms connection consumer deliveries
-        direct_reply flow framing heartbeat publishing refusals share transaction unacked""",
-    "amqp_server/server": "clock link loop storage",
+        direct_reply flow framing heartbeat mode_methods publishing refusals share
+        topology_methods transaction unacked""",
+    "amqp_server/server": "clock link loop pacing poller storage tls worker",
     "exchanges": "base consistent_hash direct fanout headers topic",
     "management/perf": "traffic",
-    "persistence": """backlog copying due garbage journal message page page_files pager records
-        replay snapshot store""",
+    "persistence": """backlog copying due garbage journal journal_files message packing page
+        page_files pager records replay snapshot store""",
 }
 
 

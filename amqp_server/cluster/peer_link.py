@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, Final
 import msgpack
 
 from amqp_server.cluster.messages import PROTOCOL_VERSION
-from amqp_server.server.loop import READ, WRITE, Watcher
+from amqp_server.server.loop import Watcher
+from amqp_server.server.poller import READ, WRITE
 from amqp_server.server.tls import TlsFilter
 from amqp_server.wire.output import Output
 

@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING, Final
 from amqp_server.broker.scheduler import Timer
 from amqp_server.protocol.connection import CLOSED, OPEN, Connection
 from amqp_server.protocol.peer import Peer
-from amqp_server.server.loop import READ, WRITE, Watcher
+from amqp_server.server.loop import Watcher
+from amqp_server.server.pacing import Pace
+from amqp_server.server.poller import READ, WRITE
 from amqp_server.server.tls import TlsFilter
 from amqp_server.wire.frames import OVERHEAD
 from amqp_server.wire.output import Output
@@ -22,7 +24,8 @@ from amqp_server.wire.output import Output
 if TYPE_CHECKING:
     from amqp_server.server.listeners import Links
 
-READ_BYTES: Final = 256 * 1024  # a connection's share of one turn
+_READ_BYTES: Final = 256 * 1024  # a connection's share of one turn
+_FEW_LINKS: Final = 16
 _LINGER_MS: Final = 3000
 
 
@@ -39,6 +42,7 @@ class Link(Watcher):
         self._is_closed = False
         self._has_said_all = False
         self._is_dozing = False
+        self._pace = Pace()
         self._linger = Timer(links.loop.scheduler, self.close, real_time=True)
         self.connection = Connection(
             links.broker, links.logins, peer, links.heartbeat_s, self._on_touch
@@ -75,17 +79,39 @@ class Link(Watcher):
         if events & READ:
             if self._is_dozing:
                 self._set_dozing(False)
-            self._read()
+            self._read_at_pace()
 
-    def _read(self) -> None:
+    def _read_at_pace(self) -> None:
+        pace, loop = self._pace, self.loop
+        was_paced = pace.is_paced
+        if was_paced and not self.connection.flow.wants_input():
+            pace.stop(loop.woken_s)
+        else:
+            pace.note_read(loop.woken_s, self._read())
+        if pace.is_paced:
+            loop.paced.append(self)
+        if pace.is_paced != was_paced:
+            self.connection.touch()
+
+    def _share_bytes(self) -> int:
+        """Less stays in the processor's cache; more saves calls on large bodies and many links."""
+        if self.connection.flow.unfinished_bytes or len(self.loop.watchers) > _FEW_LINKS:
+            return _READ_BYTES
+        return _READ_BYTES // 2
+
+    def _read(self) -> int:
+        """Return how many bytes came."""
         try:
-            self._receive(self._recv(READ_BYTES))
+            data: bytes = self._recv(self._share_bytes())
+            self._receive(data)
+            return len(data)
         except BlockingIOError:
             pass
         except ssl.SSLError as error:
             self.connection.abort(f"TLS failed: {error.reason or error}")
         except OSError as error:
             self._lose(str(error.strerror))
+        return 0
 
     def _receive(self, data: bytes) -> None:
         connection, tls = self.connection, self._tls
@@ -117,7 +143,8 @@ class Link(Watcher):
         if connection.state == CLOSED:
             self._linger.set_by(self.loop.scheduler.now_ms + _LINGER_MS)
         wants_input = connection.state == CLOSED or connection.flow.wants_input()
-        self.watch((READ if wants_input else 0) | (WRITE if has_more else 0))
+        wakes = wants_input and not self._pace.is_paced
+        self.watch((READ if wakes else 0) | (WRITE if has_more else 0))
 
     def _send(self) -> bool:
         """Say whether something is left."""

@@ -9,13 +9,15 @@ import resource
 import socket
 import ssl
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.logins import Logins
 from amqp_server.broker.scheduler import Timer
 from amqp_server.protocol.peer import Peer, endpoint
 from amqp_server.server.link import Link
-from amqp_server.server.loop import READ, Loop, Watcher
+from amqp_server.server.loop import Loop, Watcher
+from amqp_server.server.poller import READ
 from amqp_server.server.settings import DEFAULT_PORTS, Settings, StartupError
 from amqp_server.server.tls import TlsFilter, server_context
 
@@ -48,7 +50,12 @@ class Port:
 
 def _listen(host: str, port: int) -> socket.socket:
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=host == "::")
+    sock = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=host == "::")
+    if hasattr(socket, "TCP_CONGESTION") and ip_address(address[0]).is_loopback:
+        # Loopback has no congestion, and where BBR is the default, its pacing costs a third.
+        with contextlib.suppress(OSError):  # a sandbox may not allow the choice
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    return sock
 
 
 def open_port(scheme: str, host: str, port: int | None, settings: Settings) -> socket.socket:

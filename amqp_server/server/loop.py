@@ -1,31 +1,35 @@
 """The turn: read what the sockets have, do the work, hand over one batch, send once a socket.
 
-One Trio task runs all turns. It has a selector of its own, because a task switch for each
-socket would cost more than the messages do. While clients keep it busy it waits in that
-selector, for a millisecond at most, and lets Trio's other tasks run every few.
+One Trio task runs all turns. It has a poller of its own, because a task switch for each socket
+would cost more than the messages do. While clients keep it busy it waits in that poller, and
+lets Trio's other tasks run between slices of a few milliseconds.
 """
 
 from __future__ import annotations
 
 import os
-import selectors
+import select
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Final
 
 from mypy_extensions import mypyc_attr
 
 from amqp_server.broker.scheduler import Scheduler
 from amqp_server.server.clock import Clock
+from amqp_server.server.pacing import PERIOD_S
+from amqp_server.server.poller import READ, WRITE, make_poller
 
-READ: Final = selectors.EVENT_READ
-WRITE: Final = selectors.EVENT_WRITE
-_BUSY_WAIT_S: Final = 0.001
+_ROUNDS: Final = 4  # of delivering and sending, so that queues drain before more is read
 _POLL_S: Final = 0.00004
 _SHORT_WAIT_S: Final = 0.00007  # which includes being woken
 _SHORT_WAITS: Final = 8  # in a row, before polling is worth its processor time
-_SLICE_MS: Final = 2
+_SLICE_S: Final = 0.005  # a wait that ends before the kernel's next tick costs a hardware timer
+_SHARED_SLICE_S: Final = 0.001
+_SHARING_S: Final = 0.02  # for this long after another task has run, it may well want to again
+_QUIET_S: Final = 0.05
+_NOW_S: Final[Callable[[], float]] = time.perf_counter
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -35,19 +39,22 @@ class Watcher:
     def __init__(self, loop: Loop, descriptor: int) -> None:
         self.loop = loop
         self._descriptor = descriptor
-        self._events = 0
+        self.events = 0
 
     def watch(self, events: int) -> None:
         """Be told of these events from now on. Watch none before closing the descriptor."""
-        if events == self._events:
+        if events == self.events:
             return
+        loop = self.loop
         if not events:
-            self.loop.selector.unregister(self._descriptor)
-        elif self._events:
-            self.loop.selector.modify(self._descriptor, events, self)
+            loop.poller.unregister(self._descriptor)
+            del loop.watchers[self._descriptor]
+        elif self.events:
+            loop.poller.modify(self._descriptor, events)
         else:
-            self.loop.selector.register(self._descriptor, events, self)
-        self._events = events
+            loop.poller.register(self._descriptor, events)
+            loop.watchers[self._descriptor] = self
+        self.events = events
 
     def on_ready(self, events: int) -> None:
         raise NotImplementedError
@@ -92,8 +99,12 @@ class Loop:
     def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
         self.scheduler = scheduler
         self.clock = clock
-        self.selector: Any = selectors.DefaultSelector()
-        self._select: Callable[[float], list[tuple[Any, int]]] = self.selector.select
+        self.poller = make_poller()
+        self.watchers: dict[int, Watcher] = {}
+        self.paced: list[Watcher] = []  # read in the next turn, which comes within `PERIOD_S`
+        self.woken_s = 0.0  # by the processor's clock, which only shares out its time
+        self._poll: Callable[[float], list[tuple[int, int]]] = self.poller.poll
+        self._served_s = self._slice_end_s = self._shared_until_s = 0.0
         self._short_waits = 0
         self.touched: list[Watcher] = []
         self.before_sending: Callable[[], None] = lambda: None
@@ -105,48 +116,82 @@ class Loop:
             return True
         return scheduler.next_timer_ms() <= scheduler.now_ms
 
-    def _wait(self, wait_s: float) -> list[tuple[Any, int]]:
+    def is_quiet(self) -> bool:
+        return self.woken_s >= self._served_s + _QUIET_S
+
+    def _wait(self, wait_s: float) -> list[tuple[int, int]]:
         """Being woken costs about as much as a quick client takes to answer, so poll for those."""
         if not wait_s:
-            return self._select(0)
-        started_s = time.perf_counter()
-        ready: list[tuple[Any, int]] = []
+            return self._poll(0.0)
+        started_s = _NOW_S()
+        ready: list[tuple[int, int]] = []
         journal = self.scheduler.journal
         is_syncing = journal.synced < journal.records.number - 1
         if self._short_waits >= _SHORT_WAITS and not is_syncing:
-            while not ready and time.perf_counter() - started_s < _POLL_S:
-                ready = self._select(0)
+            while not ready and _NOW_S() - started_s < _POLL_S:
+                ready = self._poll(0.0)
             if not ready:
                 self._short_waits = 0
-        ready = ready or self._select(wait_s)
-        is_short = time.perf_counter() - started_s < _SHORT_WAIT_S
-        self._short_waits = self._short_waits + 1 if is_short else 0
+        ready = ready or self._sleep(wait_s)
+        self._short_waits = self._short_waits + 1 if _NOW_S() - started_s < _SHORT_WAIT_S else 0
         return ready
 
+    def _sleep(self, wait_s: float) -> list[tuple[int, int]]:
+        if not self.paced:
+            return self._poll(wait_s)
+        is_ready = select.select([self.poller], [], [], PERIOD_S)[0]  # epoll counts milliseconds
+        return self._poll(0.0) if is_ready else []
+
     def turn(self, wait_s: float) -> bool:
-        """Say whether any descriptor was ready."""
+        """Say whether any descriptor was served."""
         scheduler = self.scheduler
         ready = self._wait(wait_s)
         scheduler.now_ms = self.clock.now_ms()
-        for key, events in ready:
-            watcher: Watcher = key.data
-            watcher.on_ready(events)
+        self.woken_s = _NOW_S()
+        paced, self.paced = self.paced, []
+        for each in paced:  # first, since what they have was sent first
+            each.on_ready(READ)
+        for descriptor, events in ready:
+            watcher = self.watchers.get(descriptor)
+            if watcher is not None:  # an error or a hang-up shows in whatever it tries
+                watcher.on_ready(watcher.events if events & ~(READ | WRITE) else events)
         scheduler.run_timers()
-        scheduler.run_jobs()
+        for _ in range(_ROUNDS):
+            self._send()
+            if not scheduler.has_jobs():
+                break
+        return len(ready) + len(paced) > 0
+
+    def _send(self) -> None:
+        self.scheduler.run_jobs()
         self.before_sending()
         touched, self.touched = self.touched, []
         for watcher in touched:
             watcher.flush()
-        return len(ready) > 0
+
+    def share(self) -> None:
+        """Another task is ready to run."""
+        self._slice_end_s = 0.0
+        self._shared_until_s = _NOW_S() + _SHARING_S
 
     def run_slice(self) -> bool:
         """Run turns for a moment, and say whether it is still busy."""
-        is_busy = self.turn(0.0)
-        until_ms = self.scheduler.now_ms + _SLICE_MS
-        while (is_busy or self.has_work()) and self.scheduler.now_ms < until_ms:
-            is_busy = self.turn(0.0 if self.has_work() else _BUSY_WAIT_S)
-        return is_busy or self.has_work()
+        scheduler, started_s = self.scheduler, _NOW_S()
+        slice_s = _SHARED_SLICE_S if started_s < self._shared_until_s else _SLICE_S
+        self._slice_end_s = started_s + slice_s
+        wait_s = 0.0
+        while True:
+            if self.turn(wait_s):
+                self._served_s = self.woken_s
+            if self.has_work():
+                wait_s = 0.0
+            elif self.woken_s < self._served_s + slice_s:
+                wait_s = min(slice_s, (scheduler.next_timer_ms() - scheduler.now_ms) / 1000)
+            else:
+                return False
+            if _NOW_S() >= self._slice_end_s:
+                return True
 
     def close(self) -> None:
         self.mailbox.close()
-        self.selector.close()
+        self.poller.close()

@@ -39,8 +39,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def _keep_heap_warm() -> None:
     """By default glibc returns the heap's top after each batch, and faults it in for the next."""
     if hasattr(_LIBC, "mallopt"):
-        _LIBC.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
-        _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
+
+
+def tune_garbage_collector() -> None:
+    """Exempt what start-up made, keep young collections short, and leave full ones to `Memory`."""
+    gc.freeze()
+    gc.set_threshold(3000, 10, 1000)
 
 
 def hoarded_bytes(connection: Connection) -> int:
@@ -73,17 +79,14 @@ class Memory:
         affordable = self.limit_bytes // 16 // _DELIVERY_BYTES
         broker.max_unacked = min(MAX_UNACKED, max(affordable, _MAX_PREFETCH))
 
-    def is_short(self) -> bool:
+    def is_short(self, is_quiet: bool) -> bool:
         """Measure, and do what can be done."""
         now_ms = self._scheduler.now_ms
         self.used_bytes = self._process.memory_info().rss
         self._tidied_bytes = min(self._tidied_bytes, self.used_bytes)
         if self.used_bytes > self.limit_bytes:
             self._relieve()
-        elif (
-            self.used_bytes > self._tidied_bytes * 5 // 4 + 16 * MIB
-            and now_ms >= self._next_tidy_ms
-        ):
+        elif self._is_worth_tidying(is_quiet) and now_ms >= self._next_tidy_ms:
             self._tidy()
         elif self.used_bytes < self.limit_bytes * _RELIEVED_SHARE:
             self._pager.budget_bytes = self._budget_bytes
@@ -94,6 +97,13 @@ class Memory:
         elif self._short_since_ms is None:
             self._short_since_ms = now_ms
         return self._short_since_ms is not None
+
+    def _is_worth_tidying(self, is_quiet: bool) -> bool:
+        """It holds up all clients, longer with more queues, so a quiet time is best."""
+        grown_bytes = self.used_bytes - self._tidied_bytes
+        if is_quiet:
+            return grown_bytes > self._tidied_bytes // 4 + 16 * MIB
+        return grown_bytes - self._pager.memory_bytes > self._tidied_bytes // 2 + 16 * MIB
 
     def _relieve(self) -> None:
         now_ms, since_ms = self._scheduler.now_ms, self._short_since_ms

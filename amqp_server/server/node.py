@@ -1,8 +1,6 @@
 """A running server: a broker on a data directory, with its listeners, threads and turn."""
 
-import gc
 import logging
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,6 +20,7 @@ from amqp_server.server.loop import Loop
 from amqp_server.server.resources import Resources
 from amqp_server.server.settings import Settings
 from amqp_server.server.storage import Storage
+from amqp_server.server.turning import turn_until
 from amqp_server.server.worker import Worker
 from persistence.disk import Disk
 from persistence.errors import StorageError
@@ -36,8 +35,6 @@ Result = TypeVar("Result")
 CLUSTER_KEY: list[object] = ["cluster"]  # in the store of a node that has joined one
 IS_COMPILED = not loop_module.__file__.endswith(".py")
 _GOODBYE_S = 1.0  # how long a stopping server waits for clients to answer its close
-_LONG_SLICE_S = 0.01
-_MAX_SLEEP_MS = 60_000
 _RECOVERY_BUDGET_BYTES = 4 * 1024 * 1024  # small, because part of the journal is in memory too
 
 
@@ -62,7 +59,7 @@ class Node:
         self._passwords = Worker("passwords", self.loop.mailbox)
         self.logins = Logins(self.broker.users, self._passwords.submit)
         self.links = Links(self.loop, self.broker, self.logins, settings.heartbeat)
-        self.resources = Resources(self.broker, self.storage, settings, self.connections)
+        self.resources = Resources(self.broker, self.loop, self.storage, settings, self.connections)
         limit_logging()
         self._listeners: list[Listener] = []
         self._open()
@@ -142,21 +139,7 @@ class Node:
             raise
 
     async def _turn_until(self, is_done: Callable[[], bool]) -> None:
-        loop, scheduler = self.loop, self.broker.scheduler
-        while True:
-            started_s = time.perf_counter()
-            is_busy = loop.run_slice()
-            if is_done():
-                return
-            if (took_s := time.perf_counter() - started_s) > _LONG_SLICE_S:
-                await _let_other_tasks_run(took_s)
-                continue
-            if is_busy:
-                await trio.lowlevel.checkpoint()
-                continue
-            sleep_ms = min(scheduler.next_timer_ms() - scheduler.now_ms, _MAX_SLEEP_MS)
-            with trio.move_on_after(sleep_ms / 1000):
-                await trio.lowlevel.wait_readable(loop.selector)
+        await turn_until(self.loop, is_done)
 
     async def _stop(self) -> None:
         self.broker.is_stopping = True
@@ -182,17 +165,3 @@ class Node:
 
     async def _leave(self) -> None:
         """The clients are gone."""
-
-
-async def _let_other_tasks_run(most_s: float) -> None:
-    """Until they all wait. An HTTP request takes dozens of passes, too many for one a long turn."""
-    until_s, quiet_passes = time.perf_counter() + most_s, 0
-    while quiet_passes < 3 and time.perf_counter() < until_s:  # a task can be in the same pass
-        await trio.lowlevel.checkpoint()
-        quiet_passes = 0 if trio.lowlevel.current_statistics().tasks_runnable else quiet_passes + 1
-
-
-def tune_garbage_collector() -> None:
-    """Exempt what start-up made from collections, and make them rarer."""
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.scheduler import Timer
 from amqp_server.protocol.connection import Connection
+from amqp_server.server.loop import Loop
 from amqp_server.server.memory import MIB, Memory
 from amqp_server.server.settings import Settings
 from amqp_server.server.space import Space
@@ -24,11 +25,13 @@ class Resources:
     def __init__(
         self,
         broker: Broker,
+        loop: Loop,
         storage: Storage,
         settings: Settings,
         connections: Callable[[], list[Connection]],
     ) -> None:
         self._broker = broker
+        self._loop = loop
         self._storage = storage
         self._connections = connections
         self._space = Space(broker.store, storage, settings)
@@ -43,7 +46,7 @@ class Resources:
     def _check(self) -> None:
         memory, space = self._memory, self._space
         self._set("disk", space.is_short())
-        self._set("memory", memory.is_short())
+        self._set("memory", memory.is_short(self._loop.is_quiet()))
         if self._storage.journal.write_error is not None:
             for connection in self._connections():
                 connection.flow.block_if_unread()

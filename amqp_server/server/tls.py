@@ -92,4 +92,4 @@ class TlsFilter:
 
     def _collect(self) -> None:
         if self._outgoing.pending:
-            self.encrypted.raw(self._outgoing.read())
+            self.encrypted.whole(self._outgoing.read())

@@ -17,7 +17,8 @@ from typing import Any, NoReturn
 import trio
 
 from amqp_server.server.listeners import open_ports
-from amqp_server.server.node import Node, tune_garbage_collector
+from amqp_server.server.memory import tune_garbage_collector
+from amqp_server.server.node import Node
 from amqp_server.server.settings import Settings
 from amqp_server.wire.errors import AmqpError
 from management.api.listening import HttpListeners, running

@@ -2,21 +2,32 @@
 
 Each is charged an estimate of its size. The last quarter of the quota is kept for connections
 that have made little, so one that floods is refused while the others still get what they ask.
+All of one user's requests to the HTTP API count as one connection.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Final
+from weakref import WeakKeyDictionary
 
 from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.broker.session import Session
+    from amqp_server.broker.users import User
 
 MAX_QUOTA_BYTES: Final = 1024 * 1024 * 1024
 MIN_QUOTA_BYTES: Final = 16 * 1024 * 1024
-_BASE_BYTES: Final = {"queue": 4000, "exchange": 1500, "binding": 1000, "consumer": 600}
+_BASE_BYTES: Final = {
+    "queue": 4000,
+    "exchange": 1500,
+    "binding": 1000,
+    "consumer": 600,
+    "policy": 1000,
+}
 _WORD_BYTES: Final = 150  # a node of a topic exchange's trie
 _ARGUMENT_FACTOR: Final = 16  # decoded, stored and as sent
 
@@ -32,6 +43,8 @@ class Quota:
     def __init__(self) -> None:
         self.limit_bytes = MAX_QUOTA_BYTES
         self.used_bytes = 0
+        self._is_waived = False
+        self._declared_over_http: WeakKeyDictionary[User, int] = WeakKeyDictionary()
 
     def fit_into(self, size_bytes: int) -> None:
         self.limit_bytes = max(MIN_QUOTA_BYTES, min(size_bytes, MAX_QUOTA_BYTES))
@@ -40,18 +53,32 @@ class Quota:
         """One has come (1) or gone (-1)."""
         self.used_bytes += change * cost_bytes(kind, name, arguments)
 
-    def admit(self, session: Session, kind: str, name: str, arguments: Table) -> None:
-        """Raises `ChannelError` if this connection may not make another.
+    @contextmanager
+    def waived(self) -> Iterator[None]:
+        """For an import, which applies wholly or not at all. Nothing in the block may await."""
+        self._is_waived = True
+        try:
+            yield
+        finally:
+            self._is_waived = False
 
-        The HTTP API's sessions are not refused, because an import applies wholly or not at all.
-        """
+    def admit(self, session: Session, kind: str, name: str, arguments: Table) -> None:
+        """Raises `ChannelError` if this session may not make another."""
         size_bytes = cost_bytes(kind, name, arguments)
-        is_modest = session.declared_bytes + size_bytes <= self.limit_bytes // 64
+        if session in session.vhost.sessions:
+            session.declared_bytes = self._charge(session.declared_bytes, kind, size_bytes)
+        elif not self._is_waived:
+            declared, user = self._declared_over_http, session.user
+            declared[user] = self._charge(declared.get(user, 0), kind, size_bytes)
+
+    def _charge(self, declared_bytes: int, kind: str, size_bytes: int) -> int:
+        """Returns how much the client has then made since the quota grew tight."""
+        is_modest = declared_bytes + size_bytes <= self.limit_bytes // 64
         limit_bytes = self.limit_bytes if is_modest else self.limit_bytes // 4 * 3
-        if self.used_bytes + size_bytes > limit_bytes and session in session.vhost.sessions:
+        if self.used_bytes + size_bytes > limit_bytes:
             raise precondition_failed(
                 f"no room for another {kind}: queues, exchanges, bindings and consumers take "
                 f"{self.used_bytes} of the {self.limit_bytes} bytes allowed; delete some"
             )
         is_tight = self.used_bytes > self.limit_bytes // 2
-        session.declared_bytes = session.declared_bytes + size_bytes if is_tight else 0
+        return declared_bytes + size_bytes if is_tight else 0

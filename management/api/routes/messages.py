@@ -13,7 +13,8 @@ from amqp_server.broker.destination import FAILED, REFUSED
 from amqp_server.broker.publisher import Publisher
 from amqp_server.broker.queue import Queue
 from amqp_server.broker.routing import publish_to
-from amqp_server.wire.frames import exchange_of, join_address, routing_key_of
+from amqp_server.protocol.handshake import FRAME_MAX
+from amqp_server.wire.frames import OVERHEAD, exchange_of, join_address, routing_key_of
 from amqp_server.wire.properties import NAMES, Properties, Summary
 from amqp_server.wire.tables import to_text
 from management.api.answers import array_parts, encode, list_rows, long_response, paced
@@ -53,7 +54,10 @@ def read_header(item: Fields, body_bytes: int) -> bytes:
     values = {name: given.values[name] for name in NAMES if name in given}
     if "headers" in values:
         values["headers"] = given.mapping("headers")
-    return Properties.of(values, body_bytes).encode()
+    header = Properties.of(values, body_bytes).encode()
+    if len(header) + OVERHEAD > FRAME_MAX:
+        raise bad_request(f"the properties don't fit in one frame of {FRAME_MAX} bytes")
+    return header
 
 
 @routes.post("exchanges/{vhost}/{exchange}/publish", max_body_bytes=LARGE_BODY_BYTES)

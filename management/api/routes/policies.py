@@ -2,10 +2,13 @@
 
 from starlette.responses import Response
 
+from amqp_server.broker.policies import Policy
+from amqp_server.broker.quota import cost_bytes
 from amqp_server.broker.vhost import VirtualHost
+from amqp_server.wire.tables import Table
 from management.api.answers import list_rows
 from management.api.call import ADMINISTRATOR, MANAGEMENT, POLICYMAKER, Call, Routes, find, stored
-from management.api.errors import not_authorised
+from management.api.errors import bad_request, not_authorised
 from management.definitions.fields import Json
 from management.definitions.reading import read_policy
 from management.definitions.writing import policies_json
@@ -19,6 +22,22 @@ def _own_vhost(call: Call) -> VirtualHost:
     if vhost.name not in call.user.permissions and not ADMINISTRATOR.includes(call.user):
         raise not_authorised("User not authorised to access virtual host")
     return vhost
+
+
+def _cost_bytes(policy: Policy) -> int:
+    return cost_bytes("policy", policy.name, Table.of({"": policy.pattern} | policy.definition))
+
+
+def _require_room(vhost: VirtualHost, policy: Policy) -> None:
+    """Policies can't be paged out either. One may always be replaced by another no larger."""
+    limit_bytes = vhost.broker.quota.limit_bytes // 16
+    costs = {name: _cost_bytes(each) for name, each in vhost.policies.items()}
+    used_bytes, more_bytes = sum(costs.values()), _cost_bytes(policy) - costs.get(policy.name, 0)
+    if more_bytes > max(0, limit_bytes - used_bytes):
+        raise bad_request(
+            f"no room for this policy: it needs {more_bytes} bytes, and the virtual host's "
+            f"policies take {used_bytes} of the {limit_bytes} allowed"
+        )
 
 
 @routes.get("policies", "policies/{vhost}", role=MANAGEMENT)
@@ -35,6 +54,7 @@ def get_policy(call: Call) -> Json:
 def put_policy(call: Call) -> Response:
     vhost = _own_vhost(call)
     policy = read_policy(call.body(name=call.path["name"]), vhost)
+    _require_room(vhost, policy)
     existed = policy.name in vhost.policies
     vhost.set_policy(policy)
     return stored(existed)

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _BODY_TIMEOUT_S = 60
 _FORWARD_S = 25
+_NO_CONSOLE = "there is no web console: run `amqp-server monitor`, or use the API under /api/"
 ENDPOINTS: list[Endpoint] = [
     endpoint
     for module in pkgutil.iter_modules(routes.__path__, f"{routes.__name__}.")
@@ -70,6 +71,9 @@ class App:
             return
         # Names may hold slashes, so routing comes before unquoting. Only an exchange has no name.
         path = scope["raw_path"].decode(errors="replace").rstrip("/").replace("//", "/amq.default/")
+        if not path:
+            await _refuse(not_found(_NO_CONSOLE))(scope, receive, send)
+            return
         try:
             await self._router({**scope, "path": path, "app": self}, receive, send)
         except HTTPException as error:

@@ -141,3 +141,9 @@ def test_metrics_parse_and_keep_names_as_text(start_broker, open_api):
     assert samples["rabbitmq_global_messages_received_total"].value == 1
     api.delete("users", "guest")
     assert httpx.get(url, trust_env=False).status_code == 401
+
+
+def test_someone_who_looks_for_a_web_console_is_told_what_there_is(shared_broker, open_api):
+    answer = open_api(shared_broker.http_url).client.get(shared_broker.http_url)
+    assert answer.status_code == 404
+    assert "amqp-server monitor" in answer.json()["reason"]

@@ -27,6 +27,11 @@ def test_once_prints_queues_and_subscriptions_whole_and_plain(broker, channel):
     assert "\x1b" not in result.stdout
 
 
+def test_it_takes_the_url_option_of_the_other_commands(broker):
+    result = monitor("--once", "--url", broker.http_url)
+    assert (result.returncode, result.stdout.partition("\n")[0]) == (0, "Queues: 0")
+
+
 def test_without_a_terminal_it_suggests_once(broker):
     result = monitor(broker.http_url)
     assert (result.returncode, result.stdout) == (2, "")

@@ -29,7 +29,7 @@ def _fate(publish: Record, _: Picture) -> Text:
 class Unroutable(View):
     title = "Unroutable"
     resource = "unroutable"
-    empty = "No unroutable publishes: every message so far has reached a queue."
+    empty = "No unroutable publishes since the broker started."
     sort = "time_ms"
     descending = True
     searched = ("exchange", "routing_key", "sender")

@@ -7,18 +7,19 @@ import pkgutil
 import traceback
 from functools import partial
 
-import trio
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from amqp_server.broker.users import User
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import AmqpError
 from management.api import routes
 from management.api.answers import choose_columns, json_response
-from management.api.call import Call, Endpoint
+from management.api.bodies import Bodies
+from management.api.call import Call, Endpoint, Role
 from management.api.errors import Refusal, from_amqp, not_authorised, not_found, unavailable
 from management.api.login import log_in
 from management.api.peers import ask, cluster_of, shared
@@ -26,7 +27,6 @@ from management.api.rates import Rates
 
 log = logging.getLogger(__name__)
 
-_BODY_TIMEOUT_S = 60
 _FORWARD_S = 25
 _NO_CONSOLE = "there is no web console: run `amqp-server monitor`, or use the API under /api/"
 ENDPOINTS: list[Endpoint] = [
@@ -34,17 +34,6 @@ ENDPOINTS: list[Endpoint] = [
     for module in pkgutil.iter_modules(routes.__path__, f"{routes.__name__}.")
     for endpoint in importlib.import_module(module.name).routes.endpoints
 ]
-
-
-async def _read_body(request: Request, max_bytes: int) -> bytes:
-    body = bytearray()
-    with trio.move_on_after(_BODY_TIMEOUT_S):
-        async for part in request.stream():
-            body += part
-            if len(body) > max_bytes:
-                raise Refusal(413, "payload_too_large", f"the body is over {max_bytes} bytes")
-        return bytes(body)
-    raise Refusal(408, "request_timeout", f"the body took over {_BODY_TIMEOUT_S} s to arrive")
 
 
 def _refuse(refusal: Refusal) -> Response:
@@ -58,6 +47,7 @@ class App:
     def __init__(self, node: Node, rates: Rates) -> None:
         self._node = node
         self._rates = rates
+        self._bodies = Bodies()
         served = [
             Route(path, partial(self._answer, endpoint), methods=[endpoint.method])
             for endpoint in ENDPOINTS
@@ -98,18 +88,25 @@ class App:
         return response
 
     async def _call(self, endpoint: Endpoint, request: Request) -> Response:
-        node, role = self._node, endpoint.role
-        user = await log_in(node, request, endpoint.guest_by_default)
-        body = await _read_body(request, endpoint.max_body_bytes) if role.includes(user) else b""
-        if not role.includes(user) or node.broker.users.by_name.get(user.name) is not user:
+        user = await log_in(self._node, request, endpoint.guest_by_default)
+        self._require_role(user, endpoint.role)
+        async with self._bodies.reading(request, user.name, endpoint.max_body_bytes) as body:
+            self._require_role(user, endpoint.role)  # it may have gone while the body arrived
+            return await _run(endpoint, Call(self._node, self._rates, request, user, body))
+
+    def _require_role(self, user: User, role: Role) -> None:
+        if not role.includes(user) or self._node.broker.users.by_name.get(user.name) is not user:
             raise not_authorised(f"Not {role.name} user")
-        call = Call(node, self._rates, request, user, body)
-        peer = await endpoint.at(call) if endpoint.at and cluster_of(call) else None
-        if peer is None:
-            return await _handle(endpoint, call)
-        place = [endpoint.method, endpoint.paths[0]]
-        status, text = await ask(call, peer, _handle_for_peer, place, _FORWARD_S)
-        return Response(text, status, media_type="application/json" if text else None)
+
+
+async def _run(endpoint: Endpoint, call: Call) -> Response:
+    """Here, or on the node that it concerns."""
+    peer = await endpoint.at(call) if endpoint.at and cluster_of(call) else None
+    if peer is None:
+        return await _handle(endpoint, call)
+    place = [endpoint.method, endpoint.paths[0]]
+    status, text = await ask(call, peer, _handle_for_peer, place, _FORWARD_S)
+    return Response(text, status, media_type="application/json" if text else None)
 
 
 async def _handle(endpoint: Endpoint, call: Call) -> Response:

@@ -1,8 +1,17 @@
 """What the API refuses, so that one user can't take the broker's memory or stall its consumers."""
 
+import base64
+import json
+import socket
+from contextlib import ExitStack
+
 import pika
 import pytest
 
+from support.waiting import wait_until
+
+MIB = 1024 * 1024
+PUBLISH = "exchanges/%2F/amq.direct/publish"
 PAD = {"pad": "x" * 10_000}
 EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 FLOODS = {
@@ -81,3 +90,41 @@ def test_properties_that_no_frame_could_deliver_are_refused(admin):
     assert publish(131_000).json() == {"routed": True}
     assert "don't fit in one frame" in publish(131_072).json()["reason"]
     assert admin.get("queues", "/", "q")["messages"] == 1
+
+
+def test_only_the_payload_of_a_publish_may_be_large(shared_broker, open_api):
+    api = open_api(shared_broker.http_url)
+
+    def publish(encoding="utf-8", **fields):
+        body = json.dumps({"routing_key": "k", "payload": ""} | fields).encode(encoding)
+        return api.client.post(PUBLISH, content=body).status_code
+
+    many = [{"\\": '"'}, {}, {}, {}] * 100_000
+    assert publish(payload=json.dumps(many) + "\\") == 200
+    assert publish(payload="\\", unknown=many) == 413
+    assert publish(payload='"', unknown=[{}] * MIB) == 413
+    assert publish("utf-16", unknown=many) == 400
+
+
+def test_half_sent_bodies_hold_back_only_their_users_large_requests(start_broker, open_api):
+    broker = start_broker()
+    api, other = open_api(broker.http_url), open_api(broker.http_url)
+    api.put("users", "other", password="secret", tags="management")
+    api.put("permissions", "/", "other", **EVERYTHING)
+    other.client.auth = ("other", "secret")
+    head = (
+        f"POST /api/{PUBLISH} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {32 * MIB}\r\n"
+        f"Authorization: Basic {base64.b64encode(b'guest:guest').decode()}\r\n\r\n"
+    )
+
+    def publish(client, size_bytes):
+        body = {"routing_key": "k", "payload": "x" * size_bytes}
+        return client.client.post(PUBLISH, json=body).status_code
+
+    with ExitStack() as stack:
+        for _ in range(3):
+            stalled = stack.enter_context(socket.create_connection(("127.0.0.1", broker.http_port)))
+            stalled.sendall(head.encode() + bytes(22 * MIB))
+        wait_until(lambda: publish(api, 65_536) == 503)
+        assert publish(api, 1000) == publish(other, 65_536) == 200
+    wait_until(lambda: publish(api, 65_536) == 200)

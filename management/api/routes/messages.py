@@ -18,6 +18,7 @@ from amqp_server.wire.frames import OVERHEAD, exchange_of, join_address, routing
 from amqp_server.wire.properties import NAMES, Properties, Summary
 from amqp_server.wire.tables import to_text
 from management.api.answers import array_parts, encode, list_rows, long_response, paced
+from management.api.bodies import require_mostly_text
 from management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
 from management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
 from management.api.leaders import find_leader
@@ -62,6 +63,7 @@ def read_header(item: Fields, body_bytes: int) -> bytes:
 
 @routes.post("exchanges/{vhost}/{exchange}/publish", max_body_bytes=LARGE_BODY_BYTES)
 async def publish(call: Call) -> Json:
+    require_mostly_text(call.raw_body)
     is_routed, safe = call.node.now(lambda: _publish(call))
     outcome = await call.node.wait_for(safe)
     if outcome & FAILED:

@@ -6,6 +6,8 @@ import sys
 import pika
 
 url = os.environ.get("AMQP_URL", "amqp://guest:guest@127.0.0.1:5672/%2F")
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 key, text = sys.argv[1:]
 
 with pika.BlockingConnection(pika.URLParameters(url)) as connection:

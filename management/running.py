@@ -77,7 +77,7 @@ async def _import_into_cluster(node: Node) -> None:
 
 
 def _banner(node: Node) -> str:
-    build = "compiled" if IS_COMPILED else "not compiled, so several times slower"
+    build = "compiled" if IS_COMPILED else "not compiled, so much slower"
     lines = [f"amqp-server {__version__} ({build})"]
     lines += [f"  {port.scheme.upper():6}{port.url}" for port in node.ports]
     lines += [f"  Data  {printable(str(node.settings.data_dir))}", "Ready. Ctrl-C stops it."]

@@ -50,6 +50,10 @@ class Tap:
     def purge(self) -> None:
         raise NotImplementedError
 
+    def set_aside(self) -> None:
+        """Some messages can't be read."""
+        raise NotImplementedError
+
 
 class Backlog:
     def __init__(self, id: int, durable: bool, records: Records, pager: Pager) -> None:
@@ -200,6 +204,8 @@ class Backlog:
             if page.states[slot] & READY and page.in_memory(slot) is None:
                 self.take(page.seq(slot), 0)
                 self.damaged += 1
+        if self.tap is not None:
+            self.tap.set_aside()
 
     def take(self, seq: int, body_bytes: int) -> bool:
         """Make a ready message out, and say whether it may have been delivered before."""

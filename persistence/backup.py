@@ -3,6 +3,8 @@
 Extents and batches never change once written, and files go only after a new snapshot has replaced
 the one that needs them. So if the snapshot is the same before and after we open its page files
 and read its journal, we hold one moment's state, however long the copying then takes.
+
+A backup has no stamp, which is how a cluster knows that it may lack later messages.
 """
 
 from contextlib import ExitStack, closing

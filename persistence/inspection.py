@@ -87,6 +87,9 @@ class Inspection:
         It can be interrupted anywhere and run again.
         """
         kept = [name for each in self.damaged + self.journal.torn if (name := self._keep(each))]
+        if (self.lost or self.journal.damaged) and recovery.STAMP_NAME in self._disk.names():
+            self._disk.delete(recovery.STAMP_NAME)  # so its cluster stops relying on these copies
+            self._disk.sync()
         if recovery.CLEAN_NAME not in self._disk.names():
             recovery.distrust_flags(self.store)
         close_store(self.store)

@@ -5,6 +5,7 @@
     journal-N        see `journal_files`
     pages-N          see `page_files`
     stopped-cleanly  empty; present while no broker runs, if the last one saved exact flags
+    stamp            in a cluster, a number that etcd has too; see `amqp_server.cluster.stamps`
     torn-*           bytes cut from the end of a journal file, kept for a person to look at
     damaged-*        the same for what a repair took out
 
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FORMAT_NAME = "format"
 CLEAN_NAME = "stopped-cleanly"
+STAMP_NAME = "stamp"
 _FORMAT_LINE = rb"amqp-server data format ([1-9]\d{0,8})\n"
 
 

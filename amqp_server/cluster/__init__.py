@@ -4,6 +4,7 @@
     definition_log, catalog,    one order for all changes to definitions
       following
     admission, joining          whether a node may join, and the data that it brings
+    stamps                      whether its directory has lost what it had synced
     peer_link, peers, messages  sockets between nodes
     placement, replication      who leads a queue and who is in sync; no I/O
     copies, leading, mirroring  those two, on real backlogs

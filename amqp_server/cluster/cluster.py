@@ -26,6 +26,7 @@ from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.peers import Peer, Peers
 from amqp_server.cluster.placement import Member
 from amqp_server.cluster.proposals import Proposals
+from amqp_server.cluster.stamps import Stamps
 from amqp_server.cluster.steward import Steward
 from amqp_server.cluster.view import View
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
@@ -54,6 +55,7 @@ class Cluster:
         self.view = View(self.etcd)
         me = Member(disk, options.name, 0, options.host, options.socket.getsockname()[1])
         self.members = Membership(self.etcd, self.view, me, node.loop.clock.now_ms)
+        self.stamps = Stamps(broker.store, self.etcd, self.view, self.members)
         self.log = DefinitionLog(self.etcd, self.view)
         self.peers = Peers(node.loop, options.secret, self._identity)
         self.proposals = Proposals(self.etcd, self.view, self.members)
@@ -90,7 +92,7 @@ class Cluster:
     def take_part(self, nursery: trio.Nursery) -> None:
         """This node has registered."""
         tasks = self.members.run, self.catalog.run, self.proposals.run, self.currency.run
-        for task in *tasks, self._accept, self._dial_all:
+        for task in *tasks, self.stamps.run, self._accept, self._dial_all:
             nursery.start_soon(task)
 
     def _on_view_changed(self, keys: list[str]) -> None:

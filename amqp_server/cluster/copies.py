@@ -54,10 +54,17 @@ def _put_record(role: int, seq: int, rank: int, durable: bool, due_ms: int, it: 
 
 
 class Recorder(Tap):
-    def __init__(self, role: int, backlog: Backlog, record: Callable[[object, int], None]) -> None:
+    def __init__(
+        self,
+        role: int,
+        backlog: Backlog,
+        record: Callable[[object, int], None],
+        on_damage: Callable[[], None],
+    ) -> None:
         self._role = role
         self._backlog = backlog
         self._record = record
+        self._on_damage = on_damage
 
     def put(self, seq: int, rank: int, durable: bool, due_ms: int, message: Message) -> None:
         record = _put_record(self._role, seq, rank, durable, due_ms, message)
@@ -71,6 +78,9 @@ class Recorder(Tap):
 
     def purge(self) -> None:
         self._record([PURGE, self._role, out_messages(self._backlog)], RECORD_BYTES)
+
+    def set_aside(self) -> None:
+        self._on_damage()
 
 
 class Copy:
@@ -170,9 +180,13 @@ class CopyDifferences:
     def __init__(self, copy: Copy) -> None:
         self._copy = copy
         self._old_pages: dict[int, int] = {}
+        self._unreadable: list[int] = []
         for role, backlog in copy.present():
             backlog.start_pages(0)
             self._old_pages[role] = backlog.next_page
+
+    def is_whole(self) -> bool:
+        return not self._unreadable
 
     def chunks(self, inventory: Any) -> Iterator[tuple[Records, int]]:
         theirs = {(role, number): states for role, number, states in inventory}
@@ -194,7 +208,7 @@ class CopyDifferences:
             for page in [each for each in backlog.pages.values() if each.number < end]:
                 packed = theirs.get((role, page.number))
                 states = b"" if packed is None else zlib.decompress(packed)
-                yield from _missing(role, backlog, page, states)
+                yield from _missing(role, backlog, page, states, self._unreadable)
         for (role, number), packed in theirs.items():
             yield None, _UNREAD_BYTES
             for seq in _surplus(self._copy.backlogs[role], number, zlib.decompress(packed)):
@@ -210,7 +224,7 @@ def _surplus(backlog: Backlog | None, number: int, theirs: bytes) -> list[int]:
 
 
 def _missing(
-    role: int, backlog: Backlog, page: Page, theirs: bytes
+    role: int, backlog: Backlog, page: Page, theirs: bytes, unreadable: list[int]
 ) -> Iterator[tuple[object, int]]:
     yield None, _UNREAD_BYTES
     if _held_slots(page) == theirs:
@@ -221,7 +235,9 @@ def _missing(
             continue
         message = backlog.read(seq)
         page.recently_used = False  # so that copying doesn't push out what consumers need
-        if message is not None:
+        if message is None:
+            unreadable.append(seq)
+        else:
             record = _put_record(
                 role, seq, page.rank, state & DURABLE != 0, message.due_ms, message
             )

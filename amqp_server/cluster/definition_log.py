@@ -11,11 +11,10 @@ Now and then a change holds the whole of the definitions, and the earlier ones a
 import secrets
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 
 import msgpack
 
-from amqp_server.cluster.etcd import Etcd, EtcdError, Json
+from amqp_server.cluster.etcd import Etcd, Json
 from amqp_server.cluster.view import View
 
 Changes = dict[bytes, bytes | None]
@@ -86,7 +85,6 @@ class DefinitionLog:
         if is_whole:
             operations.append(etcd.delete("definitions/", key))
         succeeded, revision = await etcd.transact(conditions, *operations)
-        if succeeded and is_whole and stale_revision:
-            with suppress(EtcdError):  # etcd keeps every old value until it is told not to
-                await etcd.call("kv/compaction", {"revision": stale_revision})
+        if succeeded and is_whole:
+            await etcd.compact(stale_revision)
         return revision if succeeded else 0

@@ -5,7 +5,7 @@ import json
 import logging
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
 import httpx
@@ -134,6 +134,12 @@ class Etcd:
             return None
         events = result.get("events", [])
         return [(*self.read_entry(each["kv"]), each.get("type") == "DELETE") for each in events]
+
+    async def compact(self, revision: int) -> None:
+        """etcd keeps every old value until it is told not to. It may have been told already."""
+        if revision:
+            with suppress(EtcdError):
+                await self.call("kv/compaction", {"revision": revision})
 
     async def grant_lease(self, ttl_s: int) -> int:
         return int((await self.call("lease/grant", {"TTL": ttl_s}))["ID"])

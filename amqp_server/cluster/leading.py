@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from amqp_server.cluster.queue import ClusterQueue
     from amqp_server.cluster.steward import Steward
 
+log: Final = logging.getLogger(__name__)
+
 PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
 
 
@@ -32,6 +35,7 @@ class Leading(Job):
         self.hosts: dict[Host, None] = {}
         self.is_recording = False  # it has mirrors, or needs them
         self.can_commit = True
+        self.is_damaged = False  # some of its messages can't be read here
         self.machine = Leader(
             me.disk, me.incarnation, placement, queue.rule().min_copies, self._send, self._begin
         )
@@ -96,7 +100,18 @@ class Leading(Job):
     def _set_taps(self) -> None:
         for role, backlog in self._copy.present():
             backlog.next_page = max(backlog.next_page, self._first_page)
-            backlog.tap = Recorder(role, backlog, self._record) if self.is_recording else None
+            recorder = Recorder(role, backlog, self._record, self._on_damage)
+            backlog.tap = recorder if self.is_recording else None
+
+    def _on_damage(self) -> None:
+        if not self.is_damaged:
+            self.is_damaged = True
+            log.warning(
+                "%s is damaged here, and will pass to a mirror that has all its messages; "
+                "if there is none, it gets no new mirror until `amqp-server data repair`",
+                self.queue.describe(),
+            )
+            self._steward.review_soon(self.queue)
 
     def _send(self, disk: str, message: list[Any], size_bytes: int) -> None:
         peer = self._steward.peers.linked.get(disk)

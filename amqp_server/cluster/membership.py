@@ -66,6 +66,18 @@ class Membership:
         """A condition that keeps the late request of an earlier incarnation from taking effect."""
         return self._etcd.is_at(f"members/{self.me.disk}", self.me.incarnation)
 
+    def recall(self, is_behind: bool) -> None:
+        """Before it registers. With `is_behind`, the copies of all earlier runs are in doubt."""
+        entry = self._view.folder("members").get(self.me.disk)
+        if entry is not None:
+            before = Member(*msgpack.unpackb(entry.value)).sound_since
+            self.me = self.me._replace(sound_since=entry.revision + 1 if is_behind else before)
+        if is_behind:
+            log.warning(
+                "this data directory was repaired, restored or put back, and may lack messages; "
+                "its copies of mirrored queues will catch up before they lead"
+            )
+
     async def register(self) -> None:
         """Begin a new incarnation. Raises `EtcdError`."""
         record = self._etcd.put(f"members/{self.me.disk}", msgpack.packb(self.me))

@@ -1,4 +1,4 @@
-"""A server that is one node of a cluster: how it joins, leaves, and is drained or forgotten."""
+"""One node of a cluster: how it joins and leaves, and is drained, promoted or forgotten."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -10,6 +10,7 @@ import trio
 
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.restore import INITIALISED, initialise
+from amqp_server.cluster import placement as placing
 from amqp_server.cluster.admission import admit, patiently, refuse_clashes
 from amqp_server.cluster.cluster import Cluster
 from amqp_server.cluster.copies import Copy
@@ -17,6 +18,7 @@ from amqp_server.cluster.etcd import EtcdError
 from amqp_server.cluster.joining import Dowry
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.queue import ClusterQueue
+from amqp_server.cluster.view import RETRY_S
 from amqp_server.server.clock import Clock
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import CLUSTER_KEY, Node
@@ -36,6 +38,7 @@ Result = TypeVar("Result")
 _POLL_S = 0.02
 _LINKS_S = 1.5  # how long a starting node waits for links before it takes clients
 _PARTING_S = 3
+_PROMOTION_S = 10
 
 
 async def _until(condition: Callable[[], bool], timeout_s: float) -> None:
@@ -113,11 +116,13 @@ class ClusterNode(Node):
         cluster = self.cluster
         dowry = Dowry(self.broker.store, cluster.disk)
         await patiently(lambda: admit(cluster, self._identity))
+        cluster.members.recall(cluster.stamps.is_behind())
         await self._remember(False, dowry)
         self._restore_copies()
         cluster.start(nursery)
         await patiently(cluster.members.register)
         cluster.take_part(nursery)
+        await patiently(cluster.stamps.renew)
         if not dowry.is_empty() or msgpack.packb(INITIALISED) not in cluster.log.values:
             await self._settle(dowry)
         await self._remember(True, dowry)
@@ -173,6 +178,30 @@ class ClusterNode(Node):
         steward.is_open = True
         steward.review_all()
 
+    def queues_to_promote(self) -> list[ClusterQueue]:
+        """Those with a copy here, and none anywhere that is known to be complete."""
+        cluster = self.cluster
+        return [
+            queue
+            for queue in cluster.steward.queues.values()
+            if (queue.id in cluster.steward.copies or cluster.disk in queue.placement.in_sync)
+            and queue.durable
+            and placing.needs_promotion(queue.rule(), queue.placement, cluster.members.known)
+        ]
+
+    async def promote(self) -> list[ClusterQueue]:
+        """Lead those queues with what this node has of them."""
+        cluster, queues = self.cluster, self.queues_to_promote()
+        with trio.move_on_after(_PROMOTION_S):
+            while waiting := self.queues_to_promote():
+                for queue in waiting:
+                    promotion = placing.promotion(queue.placement, cluster.members.me)
+                    cluster.proposals.propose(queue.id, promotion)
+                await trio.sleep(RETRY_S)
+            return [queue for queue in queues if queue.placement.leader == cluster.disk]
+        cause = cluster.members.trouble or "etcd did not answer in time"
+        raise ChannelError(ReplyCode.RESOURCE_ERROR, f"some queues may not be promoted: {cause}")
+
     # Leaving
 
     def leaders_here(self) -> list[ClusterQueue]:
@@ -182,13 +211,18 @@ class ClusterNode(Node):
 
     def queues_that_need_it(self) -> list[ClusterQueue]:
         """Those that should have mirrors, and that would stop if this node did."""
-        disk, live = self.cluster.disk, self.cluster.members.live.keys()
+        disk, members = self.cluster.disk, self.cluster.members
+
+        def others(placement: placing.Placement) -> set[str]:
+            sound = placement.in_sync.keys() - placing.doubted(placement, members.known)
+            return sound.intersection(members.live) - {disk}
+
         return [
             queue
             for queue in self.cluster.steward.queues.values()
             if disk in queue.placement.in_sync
             and (rule := queue.rule()).copies > 1
-            and len(live & queue.placement.in_sync.keys() - {disk}) < rule.min_copies
+            and len(others(queue.placement)) < rule.min_copies
         ]
 
     async def set_draining(self, is_draining: bool) -> None:
@@ -234,7 +268,7 @@ class ClusterNode(Node):
         away = [etcd.is_at(f"live/{disk}", 0) for disk in gone]
         try:
             is_away, revision = await etcd.transact(
-                away, *[etcd.delete(f"members/{d}") for d in gone]
+                away, *[etcd.delete(f"{each}/{d}") for d in gone for each in ("members", "stamps")]
             )
         except EtcdError as error:
             raise ChannelError(ReplyCode.RESOURCE_ERROR, str(error)) from None
@@ -260,6 +294,9 @@ class ClusterNode(Node):
             await self._turn_while(lambda: _until(self.cluster.catalog.is_idle, _PARTING_S))
         self._tasks.cancel()
         self.cluster.stop()
+        if self._ready.is_set() and self.cluster.members.has_lease():
+            with trio.move_on_after(1), suppress(EtcdError):
+                await self.cluster.stamps.renew()
         await self.cluster.members.resign()
         await self.cluster.etcd.close()
 

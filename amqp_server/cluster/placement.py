@@ -16,7 +16,8 @@ class Placement(NamedTuple):
     """One etcd key, changed only by compare-and-swap on `revision`.
 
     Every disk in `in_sync` holds every message that was confirmed and is not settled. It holds
-    the transient ones only as long as it is the incarnation named there.
+    the transient ones only as long as it is the incarnation named there. A copy is
+    *doubted*, and counts for nothing, if its directory has lost data since that incarnation.
     """
 
     revision: int
@@ -32,6 +33,7 @@ class Member(NamedTuple):
     host: str
     port: int
     is_draining: bool = False
+    sound_since: int = 0  # what earlier incarnations had synced may be gone
 
 
 class CopyRule(NamedTuple):
@@ -98,20 +100,45 @@ def first_page(placement: Placement, incarnation: int) -> int:
     return max(placement.revision, incarnation) << _PAGE_BITS
 
 
-def may_lead(placement: Placement, disk: str, incarnation: int, durable: bool) -> bool:
+def doubted(placement: Placement, known: dict[str, Member]) -> set[str]:
+    in_sync = placement.in_sync.items()
+    return {disk for disk, since in in_sync if disk in known and since < known[disk].sound_since}
+
+
+def barred(rule: CopyRule, placement: Placement, known: dict[str, Member]) -> set[str]:
+    """The doubted copies, unless no other node can have one. Even a stale one may be better."""
+    holders = placement.in_sync.keys() & known.keys()
+    if rule.copies > 1:
+        holders |= {d for d, each in known.items() if rule.names is None or each.name in rule.names}
+    return doubted(placement, known) if len(holders) > 1 else set()
+
+
+def needs_promotion(rule: CopyRule, placement: Placement, known: dict[str, Member]) -> bool:
+    """Whether no copy is known to be complete, so that a person has to choose one."""
+    holders = placement.in_sync.keys() & known.keys()
+    return bool(holders) and holders == barred(rule, placement, known)
+
+
+def promotion(placement: Placement, me: Member) -> Placement:
+    return Placement(placement.revision, placement.epoch + 1, me.disk, {me.disk: me.incarnation})
+
+
+def may_lead(placement: Placement, member: Member, durable: bool) -> bool:
     """A leader that has restarted must win again, unless there is no one it could lose to."""
-    if placement.leader != disk:
+    if placement.leader != member.disk:
         return False
-    return placement.in_sync[disk] == incarnation or (durable and len(placement.in_sync) == 1)
+    since = placement.in_sync[member.disk]
+    is_unrivalled = durable and len(placement.in_sync) == 1
+    return since == member.incarnation or (is_unrivalled and since >= member.sound_since)
 
 
 def rightful_leader(
-    queue_id: str, placement: Placement, live: dict[str, int], durable: bool
+    queue_id: str, placement: Placement, live: dict[str, int], durable: bool, unfit: set[str]
 ) -> str | None:
     """Who should lead, given the incarnations that have a lease. None means that it is down."""
     members = [placement.leader, *sorted(placement.in_sync, key=lambda disk: lot(queue_id, disk))]
     complete = [disk for disk in members if live.get(disk) == placement.in_sync[disk]]
-    restarted = [disk for disk in members if disk in live and durable]
+    restarted = [disk for disk in members if disk in live and durable and disk not in unfit]
     candidates = complete or restarted
     return candidates[0] if candidates else None
 

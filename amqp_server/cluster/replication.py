@@ -38,12 +38,16 @@ class Differences(Protocol):
     def chunks(self, inventory: Any) -> Iterator[tuple[Records, int]]:
         """Records and their size: first the messages that it lacks, then removals."""
 
+    def is_whole(self) -> bool:
+        """Whether all that it lacks could be read."""
+
 
 class Surroundings(NamedTuple):
     linked: dict[str, int]  # the incarnations that can be reached
     live: dict[str, int]  # those that have a lease
     wanted: list[str]  # where copies should be
     heirs: list[str]  # to hand over to, if this node should stop leading
+    is_damaged: bool = False  # this node's copy, which leaves the set as it hands over
 
 
 class Session:
@@ -151,7 +155,8 @@ class Leader:
         nothing: tuple[Records, int] = ([], -1)
         records, size_bytes = next(session.chunks, nothing)
         if size_bytes < 0:
-            session.chunks, session.has_sent_all, size_bytes = None, True, 0
+            session.chunks, size_bytes = None, 0
+            session.has_sent_all = session.differences.is_whole()  # or else it stalls
         self._send_records(disk, session, records, size_bytes)
         session.chunk_end_bytes = session.sent_bytes
         session.copied_bytes += size_bytes
@@ -217,7 +222,7 @@ class Leader:
                 self._start(disk, around.linked[disk], disk in members)
         if self.proposal is None:
             self.proposal = (
-                self._new_set(around) or self._handover(around.heirs) or self._abdication(around)
+                self._new_set(around) or self._handover(around) or self._abdication(around)
             )
         self._commit()
 
@@ -249,15 +254,18 @@ class Leader:
         in_sync[self._disk] = self._incarnation
         return Placement(placement.revision, placement.epoch, self._disk, in_sync)
 
-    def _handover(self, heirs: list[str]) -> Placement | None:
-        placement = self.placement
+    def _handover(self, around: Surroundings) -> Placement | None:
+        placement, heirs = self.placement, around.heirs
         ready = [disk for disk in heirs if disk in placement.in_sync and self._is_level(disk)]
         if ready and not self.is_leaving:
             self._last_index = self.index
         self.is_leaving = len(ready) > 0
         if not ready or self.committed < self._last_index:
             return None
-        return Placement(placement.revision, placement.epoch + 1, ready[0], placement.in_sync)
+        in_sync = dict(placement.in_sync)
+        if around.is_damaged:
+            del in_sync[self._disk]
+        return Placement(placement.revision, placement.epoch + 1, ready[0], in_sync)
 
     def _abdication(self, around: Surroundings) -> Placement | None:
         """Cut off from all other nodes, it can confirm nothing, while they may reach each other."""

@@ -152,7 +152,10 @@ class Steward:
         if queue.leading is not None and placement.epoch == before.epoch:
             queue.leading.machine.on_placement(placement)
         elif queue.leading is not None:
+            is_damaged = queue.leading.is_damaged
             queue.leading.stop()
+            if is_damaged and self.members.me.disk not in placement.in_sync:
+                self.drop_copy(queue.id)  # to be made afresh
         elif queue.remote is not None and placement.epoch != before.epoch:
             self._leave_old_leader(queue)
         self.review_soon(queue)
@@ -216,7 +219,7 @@ class Steward:
         me, placement, leading = self.members.me, queue.placement, queue.leading
         if leading is not None:
             self._review_leader(queue, leading)
-        elif placing.may_lead(placement, me.disk, me.incarnation, queue.durable):
+        elif placing.may_lead(placement, me, queue.durable):
             # A leader that hands over first says what became of our publishes.
             if queue.remote is None or queue.remote.peer.disk not in self.members.live:
                 self._lead(queue)
@@ -254,11 +257,17 @@ class Steward:
 
     def heirs(self, queue: ClusterQueue) -> list[str]:
         """Who could take over a queue that this node should stop leading."""
-        return placing.heirs(queue.id, self.members.me, self.wanted(queue), self._usable())
+        me = self.members.me
+        if queue.leading is not None and queue.leading.is_damaged:
+            me = me._replace(is_draining=True)
+        heirs = placing.heirs(queue.id, me, self.wanted(queue), self._usable())
+        return [disk for disk in heirs if disk != me.disk]
 
     def _review_leader(self, queue: ClusterQueue, leading: Leading) -> None:
         live, wanted, heirs = self.members.incarnations, self.wanted(queue), self.heirs(queue)
-        leading.review(Surroundings(self.peers.incarnations, live, wanted, heirs))
+        leading.review(
+            Surroundings(self.peers.incarnations, live, wanted, heirs, leading.is_damaged)
+        )
         proposal = leading.machine.proposal
         if proposal is not None:
             self._propose(queue.id, proposal)
@@ -272,11 +281,11 @@ class Steward:
 
     def _review_other(self, queue: ClusterQueue) -> None:
         me, placement, live = self.members.me, queue.placement, self.members.incarnations
-        rightful = placing.rightful_leader(queue.id, placement, live, queue.durable)
+        rule = queue.rule()
+        barred = placing.barred(rule, placement, self.members.known)
+        rightful = placing.rightful_leader(queue.id, placement, live, queue.durable, barred)
         if rightful == me.disk and live[me.disk] == me.incarnation:
-            self._propose(
-                queue.id, placing.takeover(placement, me.disk, live, queue.rule().min_copies)
-            )
+            self._propose(queue.id, placing.takeover(placement, me.disk, live, rule.min_copies))
             self.watched[queue] = None
         leader = self.peers.linked.get(placement.leader)
         if leader is not None:
@@ -288,11 +297,9 @@ class Steward:
 
     def _seek_leader(self, queue: ClusterQueue, leader: Peer | None, rightful: str | None) -> None:
         placement = queue.placement
-        is_there = leader is not None and placing.may_lead(
-            placement, leader.disk, leader.incarnation, queue.durable
-        )
+        is_there = leader is not None and self._may_lead(queue, leader)
         if rightful is None and not is_there:
-            queue.go_down(self._why_down(placement))
+            queue.go_down(self._why_down(queue))
         elif queue.waited_ticks > PATIENCE_TICKS:
             queue.go_down(f"its node {self.members.name_of(placement.leader)} can't be reached")
         elif is_there or rightful != placement.leader:
@@ -302,8 +309,22 @@ class Steward:
         if queue.needs_leader() or (not is_there and not queue.is_down()):
             self.watched[queue] = None
 
-    def _why_down(self, placement: Placement) -> str:
-        names = [self.members.name_of(disk) for disk in placement.in_sync]
+    def _may_lead(self, queue: ClusterQueue, peer: Peer) -> bool:
+        """Its link can be ahead of what this node has heard from etcd, or outlast its lease."""
+        member = self.members.known.get(peer.disk) or Member(peer.disk, peer.name, 0, "", 0)
+        as_linked = member._replace(incarnation=peer.incarnation)
+        return placing.may_lead(queue.placement, as_linked, queue.durable)
+
+    def _why_down(self, queue: ClusterQueue) -> str:
+        rule, placement, known = queue.rule(), queue.placement, self.members.known
+        barred = placing.barred(rule, placement, known)
+        if placing.needs_promotion(rule, placement, known):
+            where = ", ".join(sorted(map(self.members.name_of, barred)))
+            return (
+                f"no copy is known to be complete since the repair or restore of {where}; "
+                "choose one with `amqp-server cluster promote`"
+            )
+        names = [self.members.name_of(disk) for disk in placement.in_sync if disk not in barred]
         if len(names) == 1:
             return f"its node {names[0]} is away, and no other has all its messages"
         return f"its nodes {', '.join(names)} are away, and no other has all its messages"

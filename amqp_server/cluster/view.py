@@ -3,6 +3,7 @@
 id/                  of the cluster
 secret/              a slow hash of the secret that the running nodes share
 members/DISK         each node that has joined; its revision is the incarnation
+stamps/DISK          see `stamps`
 live/DISK            leased: the same while the node runs
 applied/DISK         leased: how far its definitions are, for peers that it has no link to
 locks/DISK           leased: the oldest may change definitions

@@ -138,6 +138,25 @@ def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
 @click.argument("node", type=options.NAME)
 @options.yes_option
 @with_api
+def promote(api: ApiClient, node: str, yes: bool) -> None:
+    """Go on with a node's copies of the queues that a repair or restore has left down."""
+    path = api_path("nodes", node, "promote")
+    if not (queues := api.request("POST", path, dry_run="true")["queues"]):
+        raise Failure(
+            f"node '{node}' has no copy of a queue that waits for that; one that may have a "
+            "complete copy on a stopped node waits until that is started or forgotten"
+        )
+    heading = "No copy of these is known to be complete:"
+    _name_queues(heading, queues, lambda line: say(line, err=True))
+    options.confirm(f"Go on with those on '{node}'? Messages that it lacks are lost.", yes)
+    promoted = api.request("POST", path)["queues"]
+    say(f"Node '{node}' now leads {counted(len(promoted), 'more queue')}.")
+
+
+@cluster.command()
+@click.argument("node", type=options.NAME)
+@options.yes_option
+@with_api
 def forget(api: ApiClient, node: str, yes: bool) -> None:
     """Remove a stopped node for good, with the queues that only it has."""
     path = api_path("nodes", node)

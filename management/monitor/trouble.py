@@ -90,6 +90,8 @@ def _place(queue: Record) -> tuple[str, bool]:
 def _lacking(queue: Record) -> Iterator[Trouble]:
     if queue.raw("state") == "down":
         advice = "Start that node. If it is gone for good, run `amqp-server cluster forget`."
+        if "cluster promote" in queue.text("reason"):
+            advice = "Start all nodes, and promote the one whose copy is the most recent."
         yield _about(queue, "down", f"is down: {queue.text('reason')}", advice, severe=True)
     elif missing := queue.number("copies_missing"):
         wanted = queue.number("copies_wanted")

@@ -82,7 +82,9 @@ class Pair:
         for role in range(ROLES):
             backlog = self.leader.copy.backlog(role)
             backlog.start_pages(self.epoch << 24)
-            backlog.tap = Recorder(role, backlog, lambda record, _: self.records.append(record))
+            backlog.tap = Recorder(
+                role, backlog, lambda record, _: self.records.append(record), pytest.fail
+            )
         self.relink()
 
     def relink(self):

@@ -162,7 +162,7 @@ def test_a_mirror_that_is_ahead_of_the_new_leader_never_lacks_a_message_meanwhil
     world, a, *others = started(mirrored("all"))
     message = confirmed(world, a)
     live = {node.disk: node.me.incarnation for node in others}
-    heir = world.placing.rightful_leader(world.queue_id, world.placement, live, True)
+    heir = world.placing.rightful_leader(world.queue_id, world.placement, live, True, set())
     behind, ahead = sorted(others, key=lambda node: node.disk != heir)
     cut(world, a, behind)
     a.move(*a.store.copy)

@@ -40,7 +40,7 @@ SABOTAGE = {
     "a takeover keeps the epoch": (
         "epoch + 1, disk, in_sync",
         "epoch, disk, in_sync",
-        "2 leaders",
+        "2 leaders|lost",
     ),
     "a proposed set isn't waited for": ("in_sync, *proposed]", "in_sync]", "lost"),
     "the leader's sync isn't waited for": ("= self._synced if", "= self.index if", "lost|copies"),
@@ -49,6 +49,7 @@ SABOTAGE = {
     "a stale copy is promoted": ("complete or restarted", "complete or sorted(live)", "lost"),
     "a restarted copy is preferred": ("complete or restarted", "restarted or complete", "lost"),
     "a restarted leader carries on": ("durable and len(placement.in_sync) == 1", "durable", "lost"),
+    "a restored copy takes over": (" and disk not in unfit", "", "lost"),
     "a quorum of one": ("self.min_copies = min_copies", "self.min_copies = 1", "copies"),
     "numbers are reused": ("max(placement.revision, incarnation)", "placement.revision", "reused"),
     "a spare mirror stays": ("(is_lost or is_extra)", "is_lost", "no convergence"),

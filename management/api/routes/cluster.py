@@ -1,4 +1,4 @@
-"""Drain and forget the nodes of a cluster."""
+"""Drain, promote and forget the nodes of a cluster."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -51,6 +51,13 @@ async def drain(call: Call) -> Json:
 @routes.delete("nodes/{node}/drain", at=_find_node)
 async def end_drain(call: Call) -> None:
     await _node(call).set_draining(False)
+
+
+@routes.post("nodes/{node}/promote", at=_find_node)
+async def promote(call: Call) -> Json:
+    node = _node(call)
+    is_dry = call.query.flag("dry_run")
+    return {"queues": _named(node.queues_to_promote() if is_dry else await node.promote())}
 
 
 @routes.delete("nodes/{node}")

@@ -19,6 +19,7 @@ _POLICIES = [
 ]
 _PROGRESS = {"receive": 30, "sync": 20, "watch": 8, "answer": 6, "tick": 4, "use": 12, "mend": 8}
 _FAULTS = ["crash", "pause", "expire", "snap", "time_out", "wait", "drain", "change_policy", "wipe"]
+_FAULTS += ["restore", "promote"]
 
 
 class History:
@@ -37,6 +38,7 @@ class History:
         }
         weights |= {step: random.choice([0, 0.3, 1, 2]) for step in _FAULTS}
         weights["wipe"] /= 5
+        weights["restore"] /= 3
         weights["race"] = random.choice([0, 10, 30])
         weights |= {step: random.choice([0, 2, 6]) for step in ("flow", "run_well", "depose")}
         try:
@@ -118,6 +120,13 @@ class History:
     def wipe(self, node):
         self.world.wipe(node)
 
+    def restore(self, node):
+        node.restore()
+
+    def promote(self, node):
+        if self.world.is_durable:
+            node.promote()
+
     def pause(self, node):
         node.is_paused = True
 
@@ -159,6 +168,8 @@ class History:
                 node.is_paused = False
                 node.take_lease() if node.is_up else node.start()
         world.link_all()
+        world.run()
+        self.promote(world.nodes[0])
         world.run(2 * STALL_TICKS)
 
     def _check_convergence(self):
@@ -166,7 +177,13 @@ class History:
         world, rule = self.world, self.world.rule
         in_sync, leaders = world.placement.in_sync, [node for node in world.nodes if node.leader]
         copies = [node for node in world.nodes if node.disk in in_sync]
-        if not any(world.is_durable or in_sync[n.disk] == n.me.incarnation for n in copies):
+        if not any(
+            in_sync[n.disk] >= (n.sound_since if world.is_durable else n.me.incarnation)
+            for n in copies
+        ):
+            require(
+                not world.is_durable or len(copies) < len(in_sync), "no convergence: it stays down"
+            )
             require(not leaders, "a stale copy leads")
             return False
         require(len(leaders) == 1, f"no convergence: {len(leaders)} leaders")

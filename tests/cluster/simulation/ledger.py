@@ -16,6 +16,7 @@ class Ledger:
     def __init__(self, world):
         self.owed = set()  # confirmed, and not settled
         self.confirms = 0
+        self.once_synced = []  # each disk that has lost messages, with what it had before
         self._world = world
         self._takers = {}  # the incarnation that each message was published to
         self._excused, self._seqs = set(), set()
@@ -34,8 +35,9 @@ class Ledger:
             self.owed.add(message)
             self.confirms += 1
             if self._world.is_quorum:
-                disks = [node.store.synced for node in self._world.every_node.values()]
-                copies = sum(message in synced.values() for synced in disks)
+                disks = [(disk, node.store.synced) for disk, node in self._world.every_node.items()]
+                disks += self.once_synced
+                copies = len({disk for disk, synced in disks if message in synced.values()})
                 require(copies >= 2, f"{message} was confirmed with {copies} copies")
 
     def on_settled(self, message):
@@ -56,9 +58,20 @@ class Ledger:
                         self.on_settled(message)
                 return
 
+    def _sound(self, placement):
+        """The in-sync nodes whose disks have lost nothing since, with their incarnations."""
+        nodes = [(self._world.every_node[disk], since) for disk, since in placement.in_sync.items()]
+        return [(node, since) for node, since in nodes if since >= node.sound_since]
+
+    def on_new_placement(self, before):
+        """If every copy in the set had lost messages, the queue goes on with what is left."""
+        if not self._sound(before):
+            for message in self._takers:
+                self.on_settled(message)
+
     def check(self):
-        for disk, incarnation in self._world.etcd.now.placement.in_sync.items():
-            node = self._world.every_node[disk]
+        for node, incarnation in self._sound(self._world.placement):
+            disk = node.disk
             if node.is_up and node.me.incarnation == incarnation:
                 self.check_copy(node)
             for copy in node.store.after_power_loss():

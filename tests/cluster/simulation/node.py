@@ -14,9 +14,12 @@ class Node:
         self.placing, self.replication = world.placing, world.replication
         self.is_up = self.is_paused = False
         self.links, self.leader = {}, None
+        self.sound_since = 0
 
     def start(self):
-        self.me = Member(self.disk, self.name, self.world.etcd.register(self.disk), "", 0)
+        self.me = self.world.etcd.register(
+            Member(self.disk, self.name, 0, "", 0, False, self.sound_since)
+        )
         self.is_up, self.is_watched = True, False
         self.placement = self.mirror = None
         self.sessions = self.next_seq = 0
@@ -27,6 +30,17 @@ class Node:
         self.store.lose_power(self.world.random)
         while self.links:
             self.links.popitem()[1].snap(self.world.random)
+
+    def restore(self):
+        """It stops, and its directory loses messages."""
+        self.crash()
+        self.world.ledger.once_synced.append((self.disk, self.store.synced))
+        self.store.lose_messages(self.world.random)
+        self.sound_since = self.me.incarnation + 1
+
+    def promote(self):
+        if self.placing.needs_promotion(self.rule, self.placement, self.view.known):
+            self._propose(self.placing.promotion(self.placement, self.me))
 
     # etcd
 
@@ -68,14 +82,13 @@ class Node:
 
     def review(self):
         me, placing, durable = self.me, self.placing, self.world.is_durable
-        if self.leader is None and placing.may_lead(
-            self.placement, me.disk, me.incarnation, durable
-        ):
+        if self.leader is None and placing.may_lead(self.placement, me, durable):
             self._lead()
         if self.leader is not None:
             return self._review_leader()
         live = self.view.incarnations()
-        if placing.rightful_leader(self.world.queue_id, self.placement, live, durable) == me.disk:
+        id, barred = self.world.queue_id, placing.barred(self.rule, self.placement, self.view.known)
+        if placing.rightful_leader(id, self.placement, live, durable, barred) == me.disk:
             self._propose(placing.takeover(self.placement, me.disk, live, self.rule.min_copies))
         if self.store.copy and me.disk not in self.placement.in_sync:
             self._send(self.placement.leader, [kinds.SPARE])

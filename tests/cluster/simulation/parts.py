@@ -14,6 +14,7 @@ class Snapshot(NamedTuple):
 
     placement: object
     live: dict  # members by disk
+    known: dict  # also those that are away
 
     def incarnations(self):
         return {disk: member.incarnation for disk, member in self.live.items()}
@@ -21,7 +22,7 @@ class Snapshot(NamedTuple):
 
 class Etcd:
     def __init__(self):
-        self.history = [Snapshot(None, {})]  # by revision
+        self.history = [Snapshot(None, {}, {})]  # by revision
         self.registered = {}  # the latest incarnation of each disk
         self.requests = []  # compare-and-swaps on their way: disk, incarnation, proposal
 
@@ -29,10 +30,11 @@ class Etcd:
     def now(self):
         return self.history[-1]
 
-    def register(self, disk):
-        self.registered[disk] = len(self.history)
-        self.history.append(self.now)
-        return self.registered[disk]
+    def register(self, member):
+        member = member._replace(incarnation=len(self.history))
+        self.registered[member.disk] = member.incarnation
+        self.history.append(self.now._replace(known=self.now.known | {member.disk: member}))
+        return member
 
     def announce(self, member):
         self.history.append(self.now._replace(live=self.now.live | {member.disk: member}))
@@ -95,12 +97,20 @@ class Disk:
         self.copy = self.synced = {key: each for key, each in kept.items() if each.is_persistent}
         self.unsynced.clear()
 
+    def lose_messages(self, random):
+        """As a repair or a restore does."""
+        kept = {key: each for key, each in self.copy.items() if random.random() < 0.5}
+        self.copy = self.synced = kept
+
 
 class Differences:
     """One record a chunk, so that anything can happen between any two."""
 
     def __init__(self, disk):
         self._disk, self._old_keys = disk, list(disk.copy)
+
+    def is_whole(self):
+        return True
 
     def chunks(self, inventory):
         for key in self._old_keys:

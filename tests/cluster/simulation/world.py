@@ -81,6 +81,8 @@ class World:
         """Let a request reach etcd."""
         before = self.placement
         self.etcd.swap(*self.etcd.requests.pop(at))
+        if self.placement.epoch != before.epoch:
+            self.ledger.on_new_placement(before)
         leader, in_sync = self.placement.leader, self.placement.in_sync
         if in_sync[leader] != before.in_sync.get(leader):
             self.ledger.on_restarted_leader(in_sync[leader])

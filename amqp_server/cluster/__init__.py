@@ -6,6 +6,7 @@
     admission, joining          whether a node may join, and the data that it brings
     stamps                      whether its directory has lost what it had synced
     peer_link, peers, messages  sockets between nodes
+    suspicion                   that a node has died, before its lease says so
     placement, replication      who leads a queue and who is in sync; no I/O
     copies, leading, mirroring  those two, on real backlogs
     queue, remote, hosting      a queue as every node has it, and the way to its leader

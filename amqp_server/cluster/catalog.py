@@ -5,6 +5,7 @@
    the node has seen every earlier change, so the same code decides as on a single node.
 3. What it defined is appended to the log. If that fails, those keys are put back as they were.
    If it deleted something, this node's confirms wait to see which, and are nacks after an undo.
+   An undo also fails its open transactions.
 4. Its answer waits until no node can route by older definitions.
 """
 
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING
 
 import msgpack
 import trio
+from pamqp import commands
 
 from amqp_server.broker.answers import Answer
 from amqp_server.broker.catalog import Catalog
@@ -28,7 +30,7 @@ from amqp_server.cluster.definition_log import Changes, new_token
 from amqp_server.cluster.etcd import EtcdError
 from amqp_server.cluster.following import delayed_key
 from amqp_server.cluster.view import RETRY_S
-from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
+from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode, precondition_failed
 from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
@@ -176,6 +178,8 @@ class ClusterCatalog(Catalog):
 
     def _give_up(self, other_keys: set[bytes]) -> None:
         """Follow someone else's change, if any, and undo ours, which can't be made any more."""
+        if self.undecided is not None or (other_keys and not self.is_current()):
+            self._fail_transactions()
         keys, self._changes = other_keys | self._changes.keys(), {}
         under_way, self._under_way, self._is_raw = self._under_way, [], False
         self._follow(keys)
@@ -186,6 +190,14 @@ class ClusterCatalog(Catalog):
                 self._is_wanted.set()
             else:
                 change.answer.fail(self._unavailable())
+
+    def _fail_transactions(self) -> None:
+        """Their publishes are routed already, perhaps by definitions that were not in force."""
+        error = precondition_failed("the transaction may have been routed by outdated definitions")
+        for connection in self._cluster.node.connections():
+            for channel in list(connection.channels.values()):
+                if channel.transaction is not None and channel.transaction.publishes:
+                    channel.fail(error, commands.Tx.Commit.index)
 
     def _follow(self, keys: set[bytes]) -> None:
         self.is_following = True

@@ -21,13 +21,14 @@ from amqp_server.cluster.etcd import Etcd
 from amqp_server.cluster.following import Follower
 from amqp_server.cluster.janitor import Janitor
 from amqp_server.cluster.membership import Membership
-from amqp_server.cluster.messages import ASK, DIRECT_REPLY, STATUS
+from amqp_server.cluster.messages import ASK, DIRECT_REPLY, LINKS, STATUS
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.peers import Peer, Peers
 from amqp_server.cluster.placement import Member
 from amqp_server.cluster.proposals import Proposals
 from amqp_server.cluster.stamps import Stamps
 from amqp_server.cluster.steward import Steward
+from amqp_server.cluster.suspicion import Suspicion
 from amqp_server.cluster.view import View
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
 
@@ -64,6 +65,7 @@ class Cluster:
         self.catalog = broker.catalog = ClusterCatalog(self)
         self.follower = Follower(broker, self.steward)
         self.currency = Currency(self)
+        self.suspicion = Suspicion(self)
         self.replies = DirectReplies(broker, self.peers)
         self.janitor = Janitor(self)
         self.telling = Call(self.currency.tell_all)
@@ -72,6 +74,7 @@ class Cluster:
         self._dialling: set[str] = set()
         self.peers.handlers |= Dispatch(self.steward).handlers() | {
             STATUS: self.currency.on_status,
+            LINKS: self.suspicion.on_links,
             ASK: self._on_ask,
             DIRECT_REPLY: self.replies.on_reply,
         }
@@ -95,10 +98,15 @@ class Cluster:
         for task in *tasks, self.stamps.run, self._accept, self._dial_all:
             nursery.start_soon(task)
 
+    def spawn(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
+        assert self._nursery is not None
+        self._nursery.start_soon(task, *arguments)
+
     def _on_view_changed(self, keys: list[str]) -> None:
         folders = {key.partition("/")[0] for key in keys}
         if folders & {"members", "live"}:
             self.members.refresh()
+            self.suspicion.review()
             self.steward.review_all()
         if "definitions" in folders:
             self.catalog.on_log_changed()
@@ -112,10 +120,12 @@ class Cluster:
 
     def _on_linked(self, peer: Peer) -> None:
         self.currency.tell(peer)
+        self.suspicion.on_linked(peer)
         self.steward.review_all()
 
     def _on_lost(self, peer: Peer) -> None:
         self.currency.on_link_lost(peer)
+        self.suspicion.on_link_lost(peer)
         self.steward.on_link_lost(peer)
 
     def _tick(self) -> None:
@@ -177,8 +187,7 @@ class Cluster:
         _, number, topic, payload = message
         answer = Answer()
         peer.answer_when_ready(number, answer)
-        assert self._nursery is not None
-        self._nursery.start_soon(self._serve, topic, payload, answer)
+        self.spawn(self._serve, topic, payload, answer)
 
     async def _serve(self, topic: str, payload: object, answer: Answer) -> None:
         try:

@@ -129,6 +129,7 @@ class Host(Receipts):
         consumer = PeerConsumer(self, number, terms, limits[1])
         answer = self.queue.subscribe(consumer)
         self._consumers[number] = consumer
+        self._leading.awaited.pop(self.peer.disk, None)
         self.peer.shares[consumer.channel] = consumer.share
         consumer.share.members[consumer] = None
         self.on_limits(number, limits[0], limits[2])
@@ -188,6 +189,8 @@ class Host(Receipts):
         self.stop()
         del self.peer.hosts[self.number]
         del self._leading.hosts[self]
+        if self._consumers:
+            self._leading.await_consumers(self.peer)
         for consumer in list(self._consumers.values()):
             self._unsubscribe(consumer)
         for seq in list(self._lent):

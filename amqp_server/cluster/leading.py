@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 from amqp_server.broker.answers import Answer
 from amqp_server.broker.destination import ACCEPTED, FAILED
 from amqp_server.broker.outbox import Outbox
+from amqp_server.broker.queue_settings import UNLIMITED
 from amqp_server.broker.retries import Retries
 from amqp_server.broker.scheduler import Job
 from amqp_server.cluster.copies import Copy, CopyDifferences, Recorder
@@ -19,12 +20,14 @@ from persistence.copying import flag_redelivered, reclaim
 
 if TYPE_CHECKING:
     from amqp_server.cluster.hosting import Host
+    from amqp_server.cluster.peers import Peer
     from amqp_server.cluster.queue import ClusterQueue
     from amqp_server.cluster.steward import Steward
 
 log: Final = logging.getLogger(__name__)
 
 PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
+_RETURN_TICKS: Final = 40  # for consumers that were cut off; their own node gives up sooner
 
 
 class Leading(Job):
@@ -33,6 +36,7 @@ class Leading(Job):
         me, placement = steward.members.me, queue.placement
         self.queue = queue
         self.hosts: dict[Host, None] = {}
+        self.awaited: dict[str, int] = {}  # the incarnations whose consumers were cut off
         self.is_recording = False  # it has mirrors, or needs them
         self.can_commit = True
         self.is_damaged = False  # some of its messages can't be read here
@@ -47,6 +51,7 @@ class Leading(Job):
         self._forming: Answer | None = None
         self._uncommitted: deque[tuple[int, Answer]] = deque()
         self._stuck_ticks = 0
+        self._awaited_ticks = 0
         self._is_stopped = False
 
     def start(self, is_taking_over: bool) -> None:
@@ -188,7 +193,28 @@ class Leading(Job):
             self.run()
             self.machine.copy_more(disk)
 
+    def await_consumers(self, peer: Peer) -> None:
+        """They have not left, so the queue must not be deleted as unused just yet."""
+        queue = self.queue
+        if queue.auto_delete or queue.settings.expires_ms != UNLIMITED:
+            self.awaited[peer.disk], self._awaited_ticks = peer.incarnation, 0
+            self._steward.watched[queue] = None
+
+    def _tick_awaited(self) -> None:
+        """No time counts while such a node runs and has no link. A restart ends its consumers."""
+        queue, live = self.queue, self._steward.members.incarnations
+        awaited = {disk: run for disk, run in self.awaited.items() if live.get(disk, run) == run}
+        is_cut_off = any(d in live and d not in self._steward.peers.linked for d in awaited)
+        self._awaited_ticks = 0 if is_cut_off else self._awaited_ticks + 1
+        self.awaited = awaited if self._awaited_ticks <= _RETURN_TICKS else {}
+        if not (self.awaited or queue.consumers.all):
+            queue.lease.renew()
+            if queue.auto_delete:
+                queue.retire()
+
     def tick(self) -> None:
+        if self.awaited:
+            self._tick_awaited()
         self.machine.tick()
         self._stuck_ticks = self._stuck_ticks + 1 if self._uncommitted else 0
         if self._stuck_ticks > PATIENCE_TICKS:

@@ -12,6 +12,7 @@ ASK: Final = 2  # call, topic, payload
 ANSWER: Final = 3  # call, value, reply code or 0, detail
 PLACEMENT: Final = 4  # queue id, placement
 DIRECT_REPLY: Final = 5  # vhost, key, address, header, body
+LINKS: Final = 6  # the disks that the sender has a link to
 
 # From a queue's leader to a mirror, and back. Each starts with the queue's id.
 START: Final = 10  # session, placement

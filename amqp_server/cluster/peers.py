@@ -162,8 +162,13 @@ class Peers:
     def receive(self, peer: Peer, messages: list[Any]) -> None:
         for each in messages:
             message: list[Any] = each
-            if not peer.is_lost:
-                self.handlers[message[0]](peer, message)
+            if peer.is_lost:
+                return
+            handler = self.handlers.get(message[0])
+            if handler is None:
+                peer.link.close(f"it sent a message of the unknown kind {message[0]!r:.20}")
+            else:
+                handler(peer, message)
 
     def tick(self) -> None:
         for link in list(self._links):

@@ -36,6 +36,14 @@ class Member(NamedTuple):
     sound_since: int = 0  # what earlier incarnations had synced may be gone
 
 
+class Suspect(NamedTuple):
+    """A node whose link has closed, and whose port then refused a connection."""
+
+    disk: str
+    incarnation: int
+    revision: int  # of etcd, when the link closed
+
+
 class CopyRule(NamedTuple):
     copies: int = 1
     names: list[str] | None = None  # of the nodes that should have them
@@ -132,11 +140,39 @@ def may_lead(placement: Placement, member: Member, durable: bool) -> bool:
     return since == member.incarnation or (is_unrivalled and since >= member.sound_since)
 
 
+def evidently_gone(
+    me: str, live: dict[str, int], links: dict[str, list[str]], suspects: dict[str, Suspect]
+) -> Suspect | None:
+    """`links` are those of each linked node. One that has lost several may be the one cut off."""
+    unlinked = live.keys() - links.keys() - {me}
+    suspect = suspects.get(unlinked.pop()) if len(unlinked) == 1 else None
+    if suspect is None or any(suspect.disk in theirs for theirs in links.values()):
+        return None
+    return suspect if live[suspect.disk] == suspect.incarnation else None
+
+
+def present(placement: Placement, live: dict[str, int], gone: Suspect | None) -> dict[str, int]:
+    """Those with a lease, less the one that is gone, unless it has since been seen to lead."""
+    if gone is None or (placement.leader == gone.disk and placement.revision > gone.revision):
+        return live
+    return {disk: incarnation for disk, incarnation in live.items() if disk != gone.disk}
+
+
 def rightful_leader(
-    queue_id: str, placement: Placement, live: dict[str, int], durable: bool, unfit: set[str]
+    queue_id: str,
+    placement: Placement,
+    live: dict[str, int],
+    durable: bool,
+    unfit: set[str],
+    gone: Suspect | None,
 ) -> str | None:
-    """Who should lead, given the incarnations that have a lease. None means that it is down."""
+    """Who should lead, given the incarnations that have a lease. None means that it is down.
+
+    One that seems to be gone only comes last among its equals, since it may be running.
+    """
     members = [placement.leader, *sorted(placement.in_sync, key=lambda disk: lot(queue_id, disk))]
+    here = present(placement, live, gone)
+    members.sort(key=lambda disk: disk not in here)
     complete = [disk for disk in members if live.get(disk) == placement.in_sync[disk]]
     restarted = [disk for disk in members if disk in live and durable and disk not in unfit]
     candidates = complete or restarted

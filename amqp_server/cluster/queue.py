@@ -281,7 +281,7 @@ class ClusterQueue(Queue):
         return all_of(parts if self.leading is None else [*parts, self.leading.safe()])
 
     def retire(self) -> None:
-        if self.leading is not None:
+        if self.leading is not None and not self.leading.awaited:
             super().retire()
 
     # Consuming

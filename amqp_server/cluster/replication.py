@@ -26,7 +26,7 @@ from amqp_server.cluster.placement import Placement
 Records = list[Any]
 Send = Callable[[str, list[Any], int], None]  # disk, message without the queue's id, about its size
 
-GRACE_TICKS: Final = 8  # before a mirror that still has its lease is dropped for being away
+GRACE_TICKS: Final = 4  # for a broken link to a mirror that seems to be running
 STRANDED_TICKS: Final = 12  # before a leader that needs a mirror and reaches none gives way
 STALL_TICKS: Final = 24  # before one is dropped for not answering
 MAX_LAG_BYTES: Final = 32 * 1024 * 1024  # of one that is catching up; then confirms wait for it
@@ -44,7 +44,7 @@ class Differences(Protocol):
 
 class Surroundings(NamedTuple):
     linked: dict[str, int]  # the incarnations that can be reached
-    live: dict[str, int]  # those that have a lease
+    live: dict[str, int]  # those that have a lease, and are not evidently gone
     wanted: list[str]  # where copies should be
     heirs: list[str]  # to hand over to, if this node should stop leading
     is_damaged: bool = False  # this node's copy, which leaves the set as it hands over
@@ -246,7 +246,7 @@ class Leader:
         for disk in sorted(in_sync):
             is_late = disk not in around.live or self._away_ticks.get(disk, 0) >= GRACE_TICKS
             is_lost = disk not in self.sessions and is_late
-            is_extra = has_all_wanted and disk not in around.wanted
+            is_extra = has_all_wanted and disk in around.linked and disk not in around.wanted
             if (is_lost or is_extra) and disk != self._disk and len(in_sync) > self.min_copies:
                 del in_sync[disk]
         if in_sync == placement.in_sync:

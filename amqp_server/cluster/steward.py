@@ -22,7 +22,7 @@ from amqp_server.cluster.leading import Leading
 from amqp_server.cluster.messages import PLACEMENT
 from amqp_server.cluster.mirroring import Mirroring
 from amqp_server.cluster.peers import Peer, Peers
-from amqp_server.cluster.placement import Member, Placement
+from amqp_server.cluster.placement import Member, Placement, Suspect
 from amqp_server.cluster.queue import PATIENCE_TICKS, ClusterQueue
 from amqp_server.cluster.remote import Remote
 from amqp_server.cluster.replication import Surroundings
@@ -51,6 +51,7 @@ class Steward:
         self.watched: dict[ClusterQueue, None] = {}
         self.mirroring = Mirroring(self)
         self.is_open = False  # this node has joined, and has not begun to stop
+        self.gone: Suspect | None = None  # a node that has evidently died, and still has its lease
         self._broker = broker
         self._definitions = definitions
         self._placement_of = placement_of
@@ -264,7 +265,8 @@ class Steward:
         return [disk for disk in heirs if disk != me.disk]
 
     def _review_leader(self, queue: ClusterQueue, leading: Leading) -> None:
-        live, wanted, heirs = self.members.incarnations, self.wanted(queue), self.heirs(queue)
+        live = placing.present(queue.placement, self.members.incarnations, self.gone)
+        wanted, heirs = self.wanted(queue), self.heirs(queue)
         leading.review(
             Surroundings(self.peers.incarnations, live, wanted, heirs, leading.is_damaged)
         )
@@ -276,16 +278,17 @@ class Steward:
             queue.unpark()
         elif not leading.machine.is_leaving:
             queue.trouble = None
-        if not leading.machine.is_at_rest():
+        if leading.awaited or not leading.machine.is_at_rest():
             self.watched[queue] = None
 
     def _review_other(self, queue: ClusterQueue) -> None:
         me, placement, live = self.members.me, queue.placement, self.members.incarnations
-        rule = queue.rule()
+        rule, gone = queue.rule(), self.gone
         barred = placing.barred(rule, placement, self.members.known)
-        rightful = placing.rightful_leader(queue.id, placement, live, queue.durable, barred)
+        rightful = placing.rightful_leader(queue.id, placement, live, queue.durable, barred, gone)
         if rightful == me.disk and live[me.disk] == me.incarnation:
-            self._propose(queue.id, placing.takeover(placement, me.disk, live, rule.min_copies))
+            here = placing.present(placement, live, gone)
+            self._propose(queue.id, placing.takeover(placement, me.disk, here, rule.min_copies))
             self.watched[queue] = None
         leader = self.peers.linked.get(placement.leader)
         if leader is not None:

@@ -1,9 +1,13 @@
 """Three nodes that the tests of a module share. Whatever a test harms is mended for the next."""
 
+import base64
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import httpx
+import msgpack
 import pytest
 
 from support.amqp import unique_name
@@ -65,6 +69,40 @@ class ThreeNodes(Cluster):
         finally:
             for each in paused:
                 each.process.send_signal(signal.SIGCONT)
+
+    def _etcd_call(self, path, **body):
+        return httpx.post(f"{self.etcd.url}/v3/{path}", json=body, trust_env=False).json()
+
+    def _leases(self, names):
+        start, end = (
+            base64.b64encode(b"/amqp-server/default/live" + x).decode() for x in (b"/", b"0")
+        )
+        entries = self._etcd_call("kv/range", key=start, range_end=end).get("kvs", [])
+        return [
+            e["lease"] for e in entries if msgpack.unpackb(base64.b64decode(e["value"]))[1] in names
+        ]
+
+    def expire_leases(self, *names):
+        """Sooner than they would by themselves."""
+        for lease in self._leases(names):
+            self._etcd_call("lease/revoke", ID=lease)
+
+    @contextmanager
+    def keeping_lease(self, name):
+        """So that whatever happens meanwhile has not waited for its end."""
+        [lease], is_over = self._leases([name]), threading.Event()
+
+        def renew():
+            while not is_over.wait(0.2):
+                assert "TTL" in self._etcd_call("lease/keepalive", ID=lease)["result"]
+
+        with ThreadPoolExecutor() as pool:
+            renewing = pool.submit(renew)
+            try:
+                yield
+            finally:
+                is_over.set()
+        renewing.result()
 
     def mend(self):
         if self.etcd.process.poll() is not None:

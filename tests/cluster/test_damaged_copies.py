@@ -16,6 +16,7 @@ def crash_all(three):
     with three.pausing(*three.nodes):
         for node in three.nodes:
             node.kill()
+    three.expire_leases("n1", "n2", "n3")
 
 
 def damage(node, text):

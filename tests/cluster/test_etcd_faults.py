@@ -55,21 +55,26 @@ class Relay:
             self._listener.shutdown(socket.SHUT_RDWR)
 
 
-def test_a_publish_that_misses_a_queue_whose_deletion_is_undone_is_nacked(tmp_path):
+def test_a_publish_that_misses_a_queue_whose_deletion_is_undone_fails(tmp_path):
     with closing(Cluster(tmp_path)) as cluster, closing(Relay(cluster.etcd.url)) as relay:
         cluster.etcd.url = relay.url
         [node] = cluster.start(1)
         channel = connect(node)
         channel.queue_declare("orders", durable=True)
         publish(channel, "orders", b"before")
+        in_transaction = connect(node).connection.channel()
+        in_transaction.tx_select()
         relay.is_hungry = True
         with ThreadPoolExecutor() as pool:
             deleting = pool.submit(connect(node).queue_delete, "orders")
             assert relay.has_swallowed.wait(PATIENCE_S)
+            publish(in_transaction, "orders", b"committed later")
             with pytest.raises(NackError):
                 publish(channel, "orders", b"meanwhile")
             with channel_error(506, "may or may not"):
                 deleting.result()
+        with channel_error(406, "outdated definitions"):
+            in_transaction.tx_commit()
         publish(channel, "orders", b"after")
         assert drain_bodies(channel, "orders") == [b"before", b"after"]
 

@@ -3,8 +3,10 @@
 Each step also checks that every copy in the in-sync set holds every confirmed message.
 """
 
+import pytest
 from cluster.simulation.world import QUORUM, World, mirrored
 
+from amqp_server.cluster.placement import Suspect, evidently_gone
 from amqp_server.cluster.replication import GRACE_TICKS, STRANDED_TICKS
 
 
@@ -60,6 +62,67 @@ def test_a_paused_leader_that_outlives_its_lease_confirms_nothing():
     world.flow()
     assert not is_confirmed(world, late)
     assert not a.leader
+
+
+def test_a_leader_that_is_wrongly_thought_dead_confirms_nothing_more():
+    world, a, b, _ = started(mirrored("nodes", ["a", "b"]))
+    kept = confirmed(world, a)
+    b.suspect(a)
+    world.swap()
+    world.catch_up(b)
+    late = world.publish(a)
+    world.run(3)
+    assert (a.leader, is_confirmed(world, late), holds(b, kept)) == (None, False, True)
+    confirmed(world, b)
+
+
+def test_two_running_nodes_that_suspect_each_other_do_not_pass_a_queue_to_and_fro():
+    world, a, b, c = started(QUORUM)
+    kill(world, c)
+    world.run(3)
+    cut(world, a, b)
+    a.suspect(b)
+    b.suspect(a)
+    world.run(STRANDED_TICKS - 2)
+    assert (world.placement.epoch, world.placement.leader) == (1, "b")
+
+
+def test_a_restarted_copy_does_not_take_over_from_a_complete_one_that_it_suspects():
+    world, a, b, _ = started(mirrored("nodes", ["a", "b"]))
+    confirmed(world, a, is_persistent=False)
+    b.crash()
+    b.start()
+    b.suspect(a)
+    assert not world.etcd.requests
+
+
+@pytest.mark.parametrize(
+    ("links", "incarnation", "is_gone"),
+    [
+        pytest.param({"c": ["b"]}, 1, True, id="all have lost it"),
+        pytest.param({"c": ["a", "b"]}, 1, False, id="another node reaches it"),
+        pytest.param({}, 1, False, id="this node reaches no one"),
+        pytest.param({"c": ["b"]}, 4, False, id="it has started again"),
+    ],
+)
+def test_a_node_that_refuses_connections_is_gone_only_if_all_agree(links, incarnation, is_gone):
+    suspects = {"a": Suspect("a", 1, 3), "c": Suspect("c", 3, 3)}
+    gone = evidently_gone("b", {"a": incarnation, "b": 2, "c": 3}, links, suspects)
+    assert gone == (suspects["a"] if is_gone else None)
+
+
+def test_a_mirror_stays_in_the_set_through_a_short_break_of_its_link_and_not_a_long_one():
+    world, a, b, _ = started(mirrored("all"))
+    cut(world, a, b)
+    message = world.publish(a)
+    world.run(GRACE_TICKS - 1)
+    world.link_all()
+    world.run()
+    assert (world.placement.revision, is_confirmed(world, message)) == (0, True)
+    cut(world, a, b)
+    message = world.publish(a)
+    world.run(GRACE_TICKS + 1)
+    assert (list(world.placement.in_sync), is_confirmed(world, message)) == (["a", "c"], True)
 
 
 def test_a_promotion_loses_to_an_earlier_change_of_the_set():
@@ -162,7 +225,7 @@ def test_a_mirror_that_is_ahead_of_the_new_leader_never_lacks_a_message_meanwhil
     world, a, *others = started(mirrored("all"))
     message = confirmed(world, a)
     live = {node.disk: node.me.incarnation for node in others}
-    heir = world.placing.rightful_leader(world.queue_id, world.placement, live, True, set())
+    heir = world.placing.rightful_leader(world.queue_id, world.placement, live, True, set(), None)
     behind, ahead = sorted(others, key=lambda node: node.disk != heir)
     cut(world, a, behind)
     a.move(*a.store.copy)

@@ -1,33 +1,23 @@
 """What is under way between two nodes when the leader changes, or when it is large or odd."""
 
-import base64
+import hmac
 import signal
+import socket
 from contextlib import closing, contextmanager
 
-import httpx
 import msgpack
+import psutil
 from pika import spec
 
-from support.amqp import count, drain_bodies, numbered, publish
-from support.operating import connect
+from support.amqp import Consumer, count, drain_bodies, numbered, publish
+from support.cluster import SECRET
+from support.operating import PATIENCE_S, connect, eventually
 from support.raw import RawClient, long_string, method_frame, with_arguments
 from support.waiting import wait_until
 
 
 def raw(node):
     return closing(RawClient(f"amqp://guest:guest@127.0.0.1:{node.port}/%2F").open())
-
-
-def expire_lease(three, name):
-    """Sooner than it would by itself, so that the node's links outlast it."""
-
-    def call(path, **body):
-        return httpx.post(f"{three.etcd.url}/v3/{path}", json=body, trust_env=False).json()
-
-    start, end = (base64.b64encode(b"/amqp-server/default/live" + x).decode() for x in (b"/", b"0"))
-    for entry in call("kv/range", key=start, range_end=end)["kvs"]:
-        if name in msgpack.unpackb(base64.b64decode(entry["value"])):
-            call("lease/revoke", ID=entry["lease"])
 
 
 @contextmanager
@@ -39,7 +29,7 @@ def get_at_a_deposed_leader(three):
     publish(other, queue, b"first")
     with raw(n2) as client, three.pausing(n1):
         client.send(spec.Basic.Get(queue=queue))
-        expire_lease(three, "n1")
+        three.expire_leases("n1")
         count(connect(n3), queue)  # answered once n3 leads
         count(other, queue)  # and this once n2 has found it
         yield queue, client, other
@@ -74,6 +64,36 @@ def test_a_large_message_reaches_several_mirrored_queues_on_another_node(three):
     n1.kill()
     three.holders(queues[1], 2)
     assert drain_bodies(connect(n3), queues[1]) == [b"before", body, b"after"]
+
+
+def test_an_auto_delete_queue_outlasts_a_broken_link_to_its_consumer_but_not_that_node(three):
+    n1, n2, _ = three.nodes
+    channel, api = connect(n1), three.api(n1)
+    queue = channel.queue_declare("", auto_delete=True).method.queue
+    consumer, breaks = Consumer(connect(n2), queue), n1.log.count("lost the link to node n2")
+    with three.pausing(n2):
+        wait_until(lambda: n1.log.count("lost the link to node n2") > breaks, PATIENCE_S)
+        publish(channel, queue, b"meanwhile")
+    assert consumer.wait_for_bodies(1) == [b"meanwhile"]
+    n2.restart(kill=True)
+    eventually(lambda: api.request("GET", "queues", "/", queue).status_code, 404)
+
+
+def test_a_message_of_an_unknown_kind_costs_only_its_link(three):
+    n1, n2, _ = three.nodes
+    queue = three.declare(n1)
+    sockets = psutil.Process(n1.process.pid).net_connections()
+    [port] = {each.laddr.port for each in sockets if not each.raddr} - {n1.port, n1.http_port}
+    with socket.create_connection(("127.0.0.1", port), PATIENCE_S) as link:
+        heard = msgpack.Unpacker(link.makefile("rb", buffering=0))
+        theirs = next(heard)
+        ours = [*theirs[:2], "disk", "newer", 1, b"nonce"]
+        [secret] = SECRET.values()
+        proof = hmac.digest(secret.encode(), msgpack.packb([True, [ours, theirs]]), "sha256")
+        link.sendall(b"".join(map(msgpack.packb, [ours, proof, [[99], [99]]])))
+        list(heard)
+    wait_until(lambda: "to node newer: it sent a message of the unknown kind 99" in n1.log)
+    publish(connect(n2), queue, b"still served")
 
 
 def test_text_that_is_not_utf8_crosses_a_link(three):

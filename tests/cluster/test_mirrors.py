@@ -96,6 +96,21 @@ def test_a_consumer_carries_on_through_a_failover_which_remembers_its_acknowledg
     assert not consumer.wait(6)[5].method.redelivered
 
 
+@pytest.mark.parametrize("victim", ["n1", "n3"], ids=["leader", "mirror"])
+def test_confirms_go_on_without_waiting_for_the_lease_of_a_killed_node(three, victim):
+    n1, n2, _ = three.nodes
+    queues, channel = [three.declare(n1, "all"), three.declare(n1, arguments=QUORUM)], connect(n2)
+    for queue in queues:
+        publish(channel, queue, b"before")
+    with three.keeping_lease(victim):
+        three.named(victim).kill()
+        for queue in queues:
+            three.holders(queue, 2)
+            publish(channel, queue, b"after")
+            assert drain_bodies(channel, queue) == [b"before", b"after"]
+    assert f"node {victim} seems to have stopped" in n2.log
+
+
 def test_a_late_ack_or_commit_settles_nothing_at_the_next_leader(three):
     n1, n2, n3 = three.nodes
     queue = three.declare(n1, "all")

@@ -63,14 +63,14 @@ class Machine(BrokerProcess):
     def http_url(self):
         return f"http://{_LOGIN}:{_LOGIN}@{self.host}:{self.http_port}"
 
-    def cut_off(self, peers=(), etcd=False):
-        """Drop packets silently, both ways. Clients still reach it. With no arguments, heal."""
+    def cut_off(self, peers=(), etcd=False, verdict="drop"):
+        """Stop packets, both ways. Clients still reach it. With no arguments, heal."""
         script = "flush ruleset\nadd table ip cut\n"
         for hook, end in ("input", "s"), ("output", "d"):
             script += f"add chain ip cut {hook} {{ type filter hook {hook} priority 0; }}\n"
             matches = [f"ip {end}addr {peer.host}" for peer in peers]
             matches += [f"ip {end}addr {HUB} tcp {end}port {self._etcd_port}"] * etcd
-            script += "".join(f"add rule ip cut {hook} {match} drop\n" for match in matches)
+            script += "".join(f"add rule ip cut {hook} {match} {verdict}\n" for match in matches)
         _run(*self._inside, "nft", "-f", "-", script=script)
 
     def close(self):

@@ -25,6 +25,7 @@ from support.waiting import wait_until
 
 COPIES = {"two-persistent": 2, "all-transient": 3, "quorum": 3}
 FAULTS = ["kill", "pause", "cut from both", "cut from peers", "cut from etcd", "cut from one peer"]
+FAULTS += ["refuses its peers", "refuses one peer"]  # as a firewall does, so that it seems dead
 _PATIENCE_S = 120
 
 
@@ -86,7 +87,10 @@ class Rounds:
             victim.process.send_signal(signal.SIGSTOP)
             return lambda: victim.process.send_signal(signal.SIGCONT)
         peers = {"cut from etcd": [], "cut from one peer": [self.random.choice(others)]}
-        victim.cut_off(peers.get(fault, others), etcd=fault in ("cut from both", "cut from etcd"))
+        peers["refuses one peer"] = peers["cut from one peer"]
+        verdict = "meta l4proto tcp reject with tcp reset" if "refuses" in fault else "drop"
+        has_no_etcd = fault in ("cut from both", "cut from etcd")
+        victim.cut_off(peers.get(fault, others), has_no_etcd, verdict)
         return victim.cut_off
 
     def _time_failover(self, fault, others, queues, began_s, harmed_s):
@@ -113,7 +117,7 @@ class Rounds:
         totals = len(ledger.sent), len(ledger.confirmed), len(ledger.deliveries)
         print("{} published, {} confirmed, {} deliveries".format(*totals))
         for fault, times_s in self.failovers_s.items():
-            figures = f"median {statistics.median(times_s):.1f} s, at most {max(times_s):.1f} s"
+            figures = f"median {statistics.median(times_s):.2f} s, at most {max(times_s):.2f} s"
             print(f"failover after {fault}: {figures}, of {len(times_s)}")
         for kind, found in faults.items():
             print(

@@ -19,7 +19,7 @@ _POLICIES = [
 ]
 _PROGRESS = {"receive": 30, "sync": 20, "watch": 8, "answer": 6, "tick": 4, "use": 12, "mend": 8}
 _FAULTS = ["crash", "pause", "expire", "snap", "time_out", "wait", "drain", "change_policy", "wipe"]
-_FAULTS += ["restore", "promote"]
+_FAULTS += ["restore", "promote", "suspect"]
 
 
 class History:
@@ -138,6 +138,12 @@ class History:
         self.world.etcd.expire(self.world.placement.leader)
         self.world.catch_up(node)
 
+    def suspect(self, node):
+        others = [
+            each for each in self.world.nodes if each is not node and each.disk in node.view.live
+        ]
+        node.suspect(self.random.choice([None, *others]))
+
     def snap(self, node):
         if node.links:
             self.random.choice(list(node.links.values())).snap(self.random)
@@ -165,7 +171,7 @@ class History:
             world.etcd.expire(disk)
             if world.every_node[disk] in world.nodes:
                 node = world.every_node[disk]
-                node.is_paused = False
+                node.is_paused, node.gone = False, None
                 node.take_lease() if node.is_up else node.start()
         world.link_all()
         world.run()

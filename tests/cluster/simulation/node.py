@@ -5,7 +5,7 @@ from functools import partial
 from cluster.simulation.parts import Differences, Disk
 
 from amqp_server.cluster import messages as kinds
-from amqp_server.cluster.placement import Member
+from amqp_server.cluster.placement import Member, Suspect
 
 
 class Node:
@@ -21,7 +21,7 @@ class Node:
             Member(self.disk, self.name, 0, "", 0, False, self.sound_since)
         )
         self.is_up, self.is_watched = True, False
-        self.placement = self.mirror = None
+        self.placement = self.mirror = self.gone = None
         self.sessions = self.next_seq = 0
         self.take_lease()
 
@@ -71,6 +71,14 @@ class Node:
             self.world.etcd.requests.append(request)
         self.is_watched = True
 
+    def suspect(self, other):
+        """Rightly or not, and whatever its links say. None ends the suspicion."""
+        self.gone = other and Suspect(other.disk, other.me.incarnation, self.revision)
+        self.review()
+
+    def _present(self):
+        return self.placing.present(self.placement, self.view.incarnations(), self.gone)
+
     # Roles
 
     def tick(self):
@@ -88,8 +96,9 @@ class Node:
             return self._review_leader()
         live = self.view.incarnations()
         id, barred = self.world.queue_id, placing.barred(self.rule, self.placement, self.view.known)
-        if placing.rightful_leader(id, self.placement, live, durable, barred) == me.disk:
-            self._propose(placing.takeover(self.placement, me.disk, live, self.rule.min_copies))
+        if placing.rightful_leader(id, self.placement, live, durable, barred, self.gone) == me.disk:
+            here = self._present()
+            self._propose(placing.takeover(self.placement, me.disk, here, self.rule.min_copies))
         if self.store.copy and me.disk not in self.placement.in_sync:
             self._send(self.placement.leader, [kinds.SPARE])
         return None
@@ -120,7 +129,7 @@ class Node:
         return self.placing.wanted_disks(self.rule, id, self.disk, holders, self._usable())
 
     def _review_leader(self):
-        wanted, live = self.wanted(), self.view.incarnations()
+        wanted, live = self.wanted(), self._present()
         heirs = self.placing.heirs(self.world.queue_id, self.me, wanted, self._usable())
         self.leader.review(self.replication.Surroundings(self._linked(), live, wanted, heirs))
         if self.leader.proposal is not None:

@@ -25,7 +25,7 @@ COMMANDS = {
     "permission": ("rules", "Manage what each user may do."),
     "policy": ("rules", "Manage policies."),
     "definitions": ("definitions", "Export and import everything but the messages."),
-    "cluster": ("cluster", "Try out a cluster, see how it is, drain and forget nodes."),
+    "cluster": ("cluster", "Try out a cluster, see how it is, drain, promote and forget nodes."),
     "data": ("data", "Check, repair or back up a data directory."),
     "migrate": ("migrate", "Move in from a running RabbitMQ."),
     "perf": ("perf", "Put load on any AMQP broker, and measure it."),

@@ -79,6 +79,24 @@ def test_a_publish_that_misses_a_queue_whose_deletion_is_undone_fails(tmp_path):
         assert drain_bodies(channel, "orders") == [b"before", b"after"]
 
 
+def test_a_transaction_that_was_routed_without_a_new_binding_fails(tmp_path):
+    with closing(Cluster(tmp_path)) as cluster, closing(Relay(cluster.etcd.url)) as relay:
+        [informed] = cluster.start(1)
+        cluster.etcd.url = relay.url
+        [behind] = cluster.start(1)
+        binder, channel = connect(informed), connect(behind).connection.channel()
+        binder.queue_declare("orders")
+        channel.tx_select()
+        relay.answer = b""
+        binder.queue_bind("orders", "amq.direct", "new")
+        publish(channel, "new", b"sent after the bind-ok", exchange="amq.direct")
+        channel.basic_qos()
+        relay.answer = None
+        wait_until(lambda: "etcd can be used again" in behind.log, PATIENCE_S)
+        with channel_error(406, "outdated definitions"):
+            channel.tx_commit()
+
+
 def test_a_node_outlasts_error_pages_and_moves_on_from_a_silent_endpoint(tmp_path):
     with (
         closing(Cluster(tmp_path)) as cluster,

@@ -2,9 +2,8 @@
 
 import itertools
 import secrets
-from contextlib import suppress
 
-from pika.exceptions import ChannelClosedByBroker, NackError
+from pika.exceptions import NackError
 
 from support.amqp import (
     QUORUM,
@@ -51,19 +50,11 @@ def test_a_node_that_slept_through_a_binding_routes_by_it_or_nacks(three):
     queue, sleeper, answers = three.declare(n1), connect(n2).connection.channel(), []
     sleeper._impl.confirm_delivery(answers.append, lambda _: None)  # so as not to wait for each
     sleeper.basic_qos()
-    other, in_transaction = three.declare(n1), connect(n2).connection.channel()
-    in_transaction.tx_select()
     with three.pausing(n2):
         connect(n1).queue_bind(queue, "amq.direct", queue)
-        connect(n1).queue_bind(other, "amq.direct", other)
         publish(sleeper, queue, b"sent after the bind-ok", exchange="amq.direct")
-        publish(in_transaction, other, b"committed later", exchange="amq.direct")
     wait_until(lambda: sleeper.connection.process_data_events() or answers)
     assert answers[0].method.NAME == "Basic.Nack" or count(connect(n1), queue) == 1
-    eventually(lambda: is_confirmed(connect(n2), queue), True)
-    with suppress(ChannelClosedByBroker):
-        in_transaction.tx_commit()
-        assert count(connect(n1), other) == 1
 
 
 def test_an_exclusive_queue_takes_messages_from_any_node_and_ends_with_its_owner(three):

@@ -63,9 +63,10 @@ class Machine(BrokerProcess):
     def http_url(self):
         return f"http://{_LOGIN}:{_LOGIN}@{self.host}:{self.http_port}"
 
-    def cut_off(self, peers=(), etcd=False, verdict="drop"):
-        """Stop packets, both ways. Clients still reach it. With no arguments, heal."""
+    def cut_off(self, peers=(), etcd=False, refuses=False):
+        """Drop or refuse packets, both ways. Clients still reach it. No arguments heal it."""
         script = "flush ruleset\nadd table ip cut\n"
+        verdict = "tcp flags & rst == 0 reject with tcp reset" if refuses else "drop"
         for hook, end in ("input", "s"), ("output", "d"):
             script += f"add chain ip cut {hook} {{ type filter hook {hook} priority 0; }}\n"
             matches = [f"ip {end}addr {peer.host}" for peer in peers]

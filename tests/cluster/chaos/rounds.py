@@ -24,8 +24,16 @@ from support.api import Api
 from support.waiting import wait_until
 
 COPIES = {"two-persistent": 2, "all-transient": 3, "quorum": 3}
-FAULTS = ["kill", "pause", "cut from both", "cut from peers", "cut from etcd", "cut from one peer"]
-FAULTS += ["refuses its peers", "refuses one peer"]  # as a firewall does, so that it seems dead
+FAULTS = [
+    "kill",
+    "pause",
+    "cut from both",
+    "refuses its peers",  # as a firewall can, so that it seems dead
+    "cut from peers",
+    "cut from etcd",
+    "cut from one peer",
+    "refuses one peer",
+]
 _PATIENCE_S = 120
 
 
@@ -70,7 +78,7 @@ class Rounds:
         heal = self._harm(fault, victim, others)
         if is_brief:
             time.sleep(self.random.uniform(0, 4))
-        elif fault in FAULTS[:3]:
+        elif fault in FAULTS[:4]:
             led = [queue for queue, leader in leaders.items() if leader == name]
             self._time_failover(fault, others, led, began_s, time.monotonic())
         else:
@@ -88,9 +96,8 @@ class Rounds:
             return lambda: victim.process.send_signal(signal.SIGCONT)
         peers = {"cut from etcd": [], "cut from one peer": [self.random.choice(others)]}
         peers["refuses one peer"] = peers["cut from one peer"]
-        verdict = "meta l4proto tcp reject with tcp reset" if "refuses" in fault else "drop"
         has_no_etcd = fault in ("cut from both", "cut from etcd")
-        victim.cut_off(peers.get(fault, others), has_no_etcd, verdict)
+        victim.cut_off(peers.get(fault, others), has_no_etcd, refuses="refuses" in fault)
         return victim.cut_off
 
     def _time_failover(self, fault, others, queues, began_s, harmed_s):

@@ -5,13 +5,14 @@ A link delivers in order or breaks. All that was agreed on a link ends with it.
 
 from typing import Final
 
-PROTOCOL_VERSION: Final = 1
+PROTOCOL_VERSION: Final = 2
 
 STATUS: Final = 1  # applied, seen, clock_ms, echo_ms, alarms
 ASK: Final = 2  # call, topic, payload
 ANSWER: Final = 3  # call, value, reply code or 0, detail
 PLACEMENT: Final = 4  # queue id, placement
 DIRECT_REPLY: Final = 5  # vhost, key, address, header, body
+LINKS: Final = 6  # the disks that the sender has a link to
 
 # From a queue's leader to a mirror, and back. Each starts with the queue's id.
 START: Final = 10  # session, placement

@@ -24,7 +24,16 @@ from support.api import Api
 from support.waiting import wait_until
 
 COPIES = {"two-persistent": 2, "all-transient": 3, "quorum": 3}
-FAULTS = ["kill", "pause", "cut from both", "cut from peers", "cut from etcd", "cut from one peer"]
+FAULTS = [
+    "kill",
+    "pause",
+    "cut from both",
+    "refuses its peers",  # as a firewall can, so that it seems dead
+    "cut from peers",
+    "cut from etcd",
+    "cut from one peer",
+    "refuses one peer",
+]
 _PATIENCE_S = 120
 
 
@@ -69,7 +78,7 @@ class Rounds:
         heal = self._harm(fault, victim, others)
         if is_brief:
             time.sleep(self.random.uniform(0, 4))
-        elif fault in FAULTS[:3]:
+        elif fault in FAULTS[:4]:
             led = [queue for queue, leader in leaders.items() if leader == name]
             self._time_failover(fault, others, led, began_s, time.monotonic())
         else:
@@ -86,7 +95,9 @@ class Rounds:
             victim.process.send_signal(signal.SIGSTOP)
             return lambda: victim.process.send_signal(signal.SIGCONT)
         peers = {"cut from etcd": [], "cut from one peer": [self.random.choice(others)]}
-        victim.cut_off(peers.get(fault, others), etcd=fault in ("cut from both", "cut from etcd"))
+        peers["refuses one peer"] = peers["cut from one peer"]
+        has_no_etcd = fault in ("cut from both", "cut from etcd")
+        victim.cut_off(peers.get(fault, others), has_no_etcd, refuses="refuses" in fault)
         return victim.cut_off
 
     def _time_failover(self, fault, others, queues, began_s, harmed_s):
@@ -113,7 +124,7 @@ class Rounds:
         totals = len(ledger.sent), len(ledger.confirmed), len(ledger.deliveries)
         print("{} published, {} confirmed, {} deliveries".format(*totals))
         for fault, times_s in self.failovers_s.items():
-            figures = f"median {statistics.median(times_s):.1f} s, at most {max(times_s):.1f} s"
+            figures = f"median {statistics.median(times_s):.2f} s, at most {max(times_s):.2f} s"
             print(f"failover after {fault}: {figures}, of {len(times_s)}")
         for kind, found in faults.items():
             print(

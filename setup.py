@@ -23,7 +23,7 @@ HOT_MODULES = {
     "amqp_server/protocol": """basic_methods channel confirms connection consumer deliveries
         direct_reply flow framing heartbeat mode_methods publishing refusals share
         topology_methods transaction unacked""",
-    "amqp_server/server": "clock link loop pacing poller storage tls worker",
+    "amqp_server/server": "clock link loop pacing poller storage tls transport worker",
     "exchanges": "base consistent_hash direct fanout headers topic",
     "management/perf": "traffic",
     "persistence": """backlog copying due garbage journal journal_files message packing page

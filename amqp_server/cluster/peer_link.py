@@ -10,7 +10,6 @@ from __future__ import annotations
 import hmac
 import secrets
 import socket
-import ssl
 from typing import TYPE_CHECKING, Any, Final
 
 import msgpack
@@ -19,7 +18,9 @@ from amqp_server.cluster.messages import PROTOCOL_VERSION
 from amqp_server.server.loop import Watcher
 from amqp_server.server.poller import READ, WRITE
 from amqp_server.server.tls import TlsFilter
+from amqp_server.server.transport import Transport
 from amqp_server.wire.output import Output
+from persistence.packing import PartPacker
 
 if TYPE_CHECKING:
     from amqp_server.cluster.peers import Peer, Peers
@@ -28,9 +29,6 @@ _READ_BYTES: Final = 1024 * 1024
 _MAX_GREETING_BYTES: Final = 16 * 1024
 _MAX_MESSAGE_BYTES: Final = (1 << 31) - 1
 _PACK_BYTES: Final = 4 * 1024 * 1024
-_LARGE_BYTES: Final = 256 * 1024
-_FEW_ITEMS: Final = 16  # a longer list is not searched for large bodies
-_BIN_32: Final = b"\xc6"
 
 
 class Refusal(Exception):
@@ -54,10 +52,11 @@ class PeerLink(Watcher):
         self._greeting_bytes = 0
         self._unpacker = msgpack.Unpacker(max_buffer_size=_MAX_GREETING_BYTES)
         self._unpacked_bytes = 0
-        self._packer = msgpack.Packer()
+        self._packer = PartPacker()
         self._messages: list[object] = []
         self._messages_bytes = 0
         self._output = Output()
+        self._transport = Transport(sock, tls, self._output)
         self._is_touched = False
         self._is_closed = False
         sock.setblocking(False)
@@ -70,12 +69,8 @@ class PeerLink(Watcher):
         return self._messages_bytes + self._output.size_bytes
 
     def send(self, message: list[Any], size_bytes: int) -> None:
-        if size_bytes > _LARGE_BYTES:
-            self._pack()
-            self._say_in_parts([message])
-        else:
-            self._messages.append(message)
-            self._messages_bytes += size_bytes
+        self._messages.append(message)
+        self._messages_bytes += size_bytes
         if self._messages_bytes > _PACK_BYTES:
             self._pack()
         self._touch()
@@ -86,26 +81,13 @@ class PeerLink(Watcher):
             self.loop.touched.append(self)
 
     def _say(self, value: object) -> None:
-        packed: bytes = self._packer.pack(value)
-        if len(packed) > 4 * _PACK_BYTES:
-            self._packer = msgpack.Packer()  # a packer keeps its largest buffer
-        self._output.whole(packed)
+        self._output.whole(self._packer.pack_whole(value))
         self._touch()
-
-    def _say_in_parts(self, value: object) -> None:
-        if isinstance(value, bytes) and len(value) > _LARGE_BYTES:
-            self._output.whole(_BIN_32 + len(value).to_bytes(4))
-            self._output.whole(value)
-        elif isinstance(value, (list, tuple)) and len(value) <= _FEW_ITEMS:
-            self._output.whole(self._packer.pack_array_header(len(value)))
-            for item in value:
-                self._say_in_parts(item)
-        else:
-            self._say(value)
 
     def _pack(self) -> None:
         if self._messages:
-            self._say(self._messages)
+            for part in self._packer.pack(self._messages):
+                self._output.whole(part)
             self._messages, self._messages_bytes = [], 0
 
     def on_ready(self, events: int) -> None:
@@ -192,20 +174,12 @@ class PeerLink(Watcher):
         self._is_touched = False
         if self._is_closed:
             return
-        output, tls = self._output, self._tls
-        wire = output if tls is None else tls.encrypted
         try:
-            if tls is not None and tls.is_established and not wire.size_bytes:
-                tls.encrypt(output)
-            if wire.size_bytes:
-                wire.consume(self._socket.sendmsg(wire.peek()))
-        except BlockingIOError:
-            pass
-        except (OSError, ssl.SSLError) as error:
+            self._transport.send()
+        except OSError as error:
             self.close(str(error))
             return
-        has_more = wire.size_bytes or (output.size_bytes and (tls is None or tls.is_established))
-        self.watch(READ | WRITE if has_more else READ)
+        self.watch(READ | WRITE if self._transport.has_more() else READ)
         if self.peer is not None:
             self.peer.on_flushed()
 

@@ -18,8 +18,8 @@ from amqp_server.server.loop import Watcher
 from amqp_server.server.pacing import Pace
 from amqp_server.server.poller import READ, WRITE
 from amqp_server.server.tls import TlsFilter
+from amqp_server.server.transport import Transport
 from amqp_server.wire.frames import OVERHEAD
-from amqp_server.wire.output import Output
 
 if TYPE_CHECKING:
     from amqp_server.server.listeners import Links
@@ -37,7 +37,6 @@ class Link(Watcher):
         self._links = links
         self._socket = sock
         self._recv = sock.recv
-        self._sendmsg = sock.sendmsg
         self._tls = tls
         self._is_closed = False
         self._has_said_all = False
@@ -47,6 +46,7 @@ class Link(Watcher):
         self.connection = Connection(
             links.broker, links.logins, peer, links.heartbeat_s, self._on_touch
         )
+        self._transport = Transport(sock, tls, self.connection.output)
         if tls is None:
             self.connection.heartbeat.before_tick = self._doze
         self.watch(READ)
@@ -148,33 +148,15 @@ class Link(Watcher):
 
     def _send(self) -> bool:
         """Say whether something is left."""
-        connection, tls = self.connection, self._tls
-        output = wire = connection.output
-        if tls is None:
-            if output.size_bytes:
-                connection.sent(self._write(output))
-        else:
-            wire = tls.encrypted
-            if output.size_bytes and not wire.size_bytes:
-                connection.sent(tls.encrypt(output))
-            self._write(wire)
-        if output.size_bytes or wire.size_bytes:
+        sent_bytes = self._transport.send()
+        if sent_bytes:
+            self.connection.sent(sent_bytes)
+        if self._transport.has_more():
             return True
-        if connection.state == CLOSED and not self._has_said_all:
+        if self.connection.state == CLOSED and not self._has_said_all:
             self._has_said_all = True
-            if tls is not None:
-                tls.close()
-                self._write(wire)
-            self._socket.shutdown(socket.SHUT_WR)
+            self._transport.end()
         return False
-
-    def _write(self, output: Output) -> int:
-        try:
-            sent_bytes: int = self._sendmsg(output.peek()) if output.size_bytes else 0
-        except BlockingIOError:
-            return 0
-        output.consume(sent_bytes)
-        return sent_bytes
 
     def _lose(self, cause: str) -> None:
         self.connection.abort(cause)

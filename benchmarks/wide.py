@@ -9,11 +9,12 @@ from functools import partial
 
 from harness import clients, operations, options
 from harness.brokers import our_broker, rabbitmq_nodes
-from harness.measuring import in_turn, load
+from harness.measuring import QUORUM, in_turn, load
 from harness.operations import only_ours
 from harness.results import Row, print_table, progress, worst_first
 
 LARGE = 256 * 1024
+_large = partial(load, size_bytes=LARGE, window=64, prefetch=32)
 _backlog = partial(load, backlog=True, persistent=True, confirm=1000, size_bytes=1024)
 
 CLIENT_BOUND = {
@@ -22,10 +23,12 @@ CLIENT_BOUND = {
     "pika-confirms": partial(clients.pika_stream, batch=10, confirmed=True),
     "aio-pika": clients.aio_pika_stream,
     "celery": clients.celery_tasks,
+    "celery-transient": partial(clients.celery_tasks, delivery_mode=1),
     "get": clients.basic_get,
     "rpc-direct": partial(clients.rpc, direct=True),
     "rpc-exclusive": partial(clients.rpc, direct=False),
     "churn": clients.churn,
+    "tls-large": _large(tls=True),
 }
 BROKER_BOUND = {
     "channels": load(channels=200, confirm=10, prefetch=10),
@@ -38,7 +41,9 @@ BROKER_BOUND = {
     "headers": load(exchange_type="headers", queues=20),
     "consistent-hash": load(exchange_type="x-consistent-hash", queues=20),
     "tls": load(tls=True),
-    "tls-large": load(tls=True, size_bytes=LARGE, window=64, prefetch=32),
+    "durable-large": _large(persistent=True, confirm=32),
+    "durable-large-quorum": _large(persistent=True, confirm=32, queue_arguments=QUORUM),
+    "huge": load(size_bytes=5_000_000, window=8, prefetch=4),
     "declares": partial(clients.declares, durable=True),
     "declares-exclusive": partial(clients.declares, durable=False),
     "binds": clients.binds,

@@ -16,7 +16,7 @@ from amqp_server.broker.routing import publish_to
 from amqp_server.broker.scheduler import Job
 from amqp_server.wire.frames import exchange_of
 from amqp_server.wire.properties import Summary
-from amqp_server.wire.tables import to_bytes, to_text
+from amqp_server.wire.tables import encode_field, to_text
 from persistence.message import Message
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class DeadLetters(Job):
         if exchange is None:
             return []
         found = self._vhost.routing.route(exchange, letter)
-        if not any(to_bytes(each.name) in letter.header for each in found):
+        if not any(encode_field(each.name) in letter.header for each in found):
             return found  # its history names none of them, so there is no need to take it apart
         cycle = cycle_queues(letter)
         destinations = [each for each in found if each.kind != "queue" or each.name not in cycle]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from amqp_server.broker.notes import Notes
 from amqp_server.broker.scheduler import Scheduler
 from amqp_server.wire.frames import exchange_of, join_address, routing_key_of
@@ -18,6 +20,11 @@ from amqp_server.wire.tables import (
 from persistence.message import Message
 
 Death = dict[bytes, bytes]
+_ONCE: Final = encode_field(1)
+_SUMMED_UP: Final = [
+    (name, b"x-last-death-" + name, b"x-first-death-" + name)
+    for name in (b"queue", b"reason", b"exchange")
+]
 
 
 def _text(data: bytes) -> bytes:
@@ -46,7 +53,7 @@ def record_death(
     notes = Notes.of(message)
     old_keys = [old_key, *notes.copies]
     death = {
-        b"count": encode_field(1),
+        b"count": _ONCE,
         b"reason": encode_field(reason),
         b"queue": encode_field(queue),
         b"time": b"T" + ((now_ms - clock.lead_ms) // 1000).to_bytes(8),
@@ -59,10 +66,10 @@ def record_death(
         properties.set("expiration", None)
 
     history = _history(message, fields)
-    for name in b"queue", b"reason", b"exchange":
-        fields[b"x-last-death-" + name] = death[name]
+    for name, last, first in _SUMMED_UP:
+        fields[last] = death[name]
         if not history:
-            fields[b"x-first-death-" + name] = death[name]
+            fields[first] = death[name]
     tables = [b"F" + long_string(join_table(each)) for each in _with_death(history, death)]
     fields[b"x-death"] = _array(tables)
 

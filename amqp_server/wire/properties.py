@@ -1,14 +1,14 @@
 """The content header: class, weight, body size, flags, then the properties that are flagged.
 
 A message keeps this payload as it arrived. `Summary` checks it and reads out what the broker
-acts on, once per publish. `Properties` takes it apart for the rare message that must change.
+acts on, once per publish. `Properties` reads or replaces any one of them.
 """
 
 from __future__ import annotations
 
 from typing import Final
 
-from librt.strings import read_u16_be, read_u32_be, read_u64_be
+from librt.strings import BytesWriter, read_u16_be, read_u32_be, read_u64_be, write_u16_be
 from mypy_extensions import mypyc_attr
 
 from amqp_server.wire.errors import malformed, precondition_failed, unexpected
@@ -50,6 +50,7 @@ _BASIC_CLASS: Final = 60
 _FLAGS_AT: Final = 12
 _FIRST_AT: Final = 14
 _FIRST_FLAG: Final = 0x8000
+_FLAGS: Final = {name: _FIRST_FLAG >> at for at, name in enumerate(NAMES)}
 _HEADERS: Final = 0x2000
 _DELIVERY_MODE: Final = 0x1000
 _PRIORITY: Final = 0x0800
@@ -156,20 +157,36 @@ class Summary(Findings):
 
 
 class Properties:
-    """A checked content header, taken apart. What isn't set again keeps its bytes."""
+    """A checked content header. What isn't set again keeps its bytes."""
 
     def __init__(self, header: bytes) -> None:
-        self._start = header[:_FLAGS_AT]
-        self._encoded: dict[str, bytes] = {}
-        flags = int(read_u16_be(header, _FLAGS_AT))
-        at = _FIRST_AT
-        flag = _FIRST_FLAG
-        for name in NAMES:
-            if flags & flag:
-                after = _skip_property(header, at, flag)
-                self._encoded[name] = header[at:after]
-                at = after
+        self._header = header
+        self._flags = int(read_u16_be(header, _FLAGS_AT))
+
+    def _span(self, wanted: int) -> tuple[int, int]:
+        """Where the property with that flag lies, or would."""
+        at, flag = _FIRST_AT, _FIRST_FLAG
+        while flag > wanted:
+            if self._flags & flag:
+                at = _skip_property(self._header, at, flag)
             flag >>= 1
+        return at, _skip_property(self._header, at, flag) if self._flags & flag else at
+
+    def _encoded(self, flag: int) -> bytes:
+        """Empty if it is absent."""
+        at, after = self._span(flag)
+        return self._header[at:after]
+
+    def _replace(self, flag: int, encoded: bytes) -> None:
+        at, after = self._span(flag)
+        self._flags = self._flags | flag if len(encoded) else self._flags & ~flag
+        writer = BytesWriter()
+        writer.write(self._header[:_FLAGS_AT])
+        write_u16_be(writer, self._flags)
+        writer.write(self._header[_FIRST_AT:at])
+        writer.write(encoded)
+        writer.write(self._header[after:])
+        self._header = writer.getvalue()
 
     @staticmethod
     def of(values: dict[str, object], body_bytes: int) -> Properties:
@@ -180,8 +197,8 @@ class Properties:
         return properties
 
     def get(self, name: str) -> object:
-        encoded = self._encoded.get(name)
-        if encoded is None:
+        encoded = self._encoded(_FLAGS[name]) if name in _FLAGS else b""
+        if not len(encoded):
             return None
         if name == "headers":
             return decode_fields(self.header_fields())
@@ -189,40 +206,31 @@ class Properties:
 
     def set(self, name: str, value: object) -> None:
         """Set a property or, with None, remove it."""
-        width = _NUMBER_BYTES.get(name, 0)
-        if name not in NAMES:
+        width, flag = _NUMBER_BYTES.get(name, 0), _FLAGS.get(name, 0)
+        if not flag:
             raise precondition_failed(f"unknown property '{name}'")
         if value is None:
-            self._encoded.pop(name, None)
-        elif name == "headers" and isinstance(value, dict):
+            self._replace(flag, b"")
+        elif flag == _HEADERS and isinstance(value, dict):
             self.set_header_fields(encode_fields(value))
         elif width and isinstance(value, int) and 0 <= value < 1 << 8 * width:
-            self._encoded[name] = value.to_bytes(width)
-        elif not width and name != "headers" and isinstance(value, str):
-            self._encoded[name] = short_string(to_bytes(value))
+            self._replace(flag, value.to_bytes(width))
+        elif not width and flag != _HEADERS and isinstance(value, str):
+            self._replace(flag, short_string(to_bytes(value)))
         else:
             raise precondition_failed(f"{value!r} is not a valid value for property '{name}'")
 
     def values(self) -> dict[str, object]:
-        return {name: self.get(name) for name in NAMES if name in self._encoded}
+        return {name: self.get(name) for name, flag in _FLAGS.items() if self._flags & flag}
 
     def header_fields(self) -> dict[bytes, bytes]:
-        return split_table(self._encoded.get("headers", b"")[4:])
+        return split_table(self._encoded(_HEADERS)[4:])
 
     def set_header_fields(self, fields: dict[bytes, bytes]) -> None:
-        self._encoded["headers"] = long_string(join_table(fields))
+        self._replace(_HEADERS, long_string(join_table(fields)))
 
     def encode(self) -> bytes:
-        flags = 0
-        flag = _FIRST_FLAG
-        parts = [self._start, b""]
-        for name in NAMES:
-            if name in self._encoded:
-                flags |= flag
-                parts.append(self._encoded[name])
-            flag >>= 1
-        parts[1] = flags.to_bytes(2)
-        return b"".join(parts)
+        return self._header
 
 
 def with_header(header: bytes, name: bytes, field: bytes) -> bytes:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 
 import aio_pika
@@ -157,7 +158,7 @@ def aio_pika_stream(broker, seconds):
             runner.run(connection.close())
 
 
-def celery_tasks(broker, seconds):
+def celery_tasks(broker, seconds, delivery_mode=2):
     """A worker process runs a built-in task that returns its argument."""
     url = broker.url.removesuffix("/%2F")
     command = [sys.executable, "-m", "celery", "--broker", url, "--result-backend", "rpc://"]
@@ -166,9 +167,10 @@ def celery_tasks(broker, seconds):
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as worker,
         celery.Celery(broker=url, backend="rpc://", set_as_current=False) as app,
     ):
+        send = partial(app.send_task, "celery.accumulate", delivery_mode=delivery_mode)
 
         def step(batch=20):
-            results = [app.send_task("celery.accumulate", [n]) for n in range(batch)]
+            results = [send([n]) for n in range(batch)]
             assert [result.get(60) for result in results] == [[n] for n in range(batch)]
             return batch
 

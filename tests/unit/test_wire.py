@@ -11,7 +11,7 @@ from amqp_server.wire import frames
 from amqp_server.wire.errors import AmqpError, precondition_failed
 from amqp_server.wire.methods import decode_arguments, encode_method
 from amqp_server.wire.output import Output
-from amqp_server.wire.properties import NO_TTL, Properties, Summary
+from amqp_server.wire.properties import NAMES, NO_TTL, Properties, Summary
 from amqp_server.wire.tables import Table
 
 seeded = settings(derandomize=True, deadline=None)
@@ -117,7 +117,19 @@ def test_properties_read_as_pamqp_wrote_them(size, fields):
     assert summary.ttl_ms == int(fields.get("expiration", NO_TTL))
     assert summary.user_id == (fields["user_id"].encode() if "user_id" in fields else None)
     assert Properties(encoded).values() == fields
-    assert Properties(encoded).encode() == encoded
+
+
+@seeded
+@given(properties, properties, st.sets(st.sampled_from(NAMES)))
+def test_changed_properties_read_as_set_and_the_others_as_before(fields, changes, removed):
+    edited = Properties(content_header(7, fields).marshal())
+    for name, value in (changes | dict.fromkeys(removed)).items():
+        edited.set(name, value)
+    read = header.ContentHeader()
+    read.unmarshal(edited.encode())
+    found = {name: value for name, value in read.properties if value is not None}
+    expected = {name: value for name, value in (fields | changes).items() if name not in removed}
+    assert (read.body_size, found) == (7, expected | {"cluster_id": ""})
 
 
 @seeded

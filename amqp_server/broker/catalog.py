@@ -90,8 +90,15 @@ class Catalog:
         if position <= self.store.journal.synced:
             return given(value)
         answer = Answer()
+        answer.value = value
         self.scheduler.after_sync(position, Call(lambda: answer.give(value)))
         return answer
+
+    def unsynced(self, change: Answer) -> Answer:
+        """A change that no one will be told of needn't wait, and so shares a sync with the next."""
+        if self.is_shared or self.store.journal.is_congested():
+            return change
+        return given(change.value)
 
     def all_synced(self, value: object = None) -> Answer:
         return self.synced(self.store.journal.position(), value)

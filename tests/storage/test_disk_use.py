@@ -3,11 +3,15 @@
 from itertools import pairwise
 
 import pytest
+from fuzz.bench import Bench
+from fuzz.frames import LOGIN, converse
+from pika import spec
 from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove, take_all
 
 from persistence.message import Message
 from persistence.recovery import open_store
+from support.raw import method_frame
 
 FILE_BYTES = 200_000
 BODIES = [b"%04d" % number * 250 for number in range(2000)]
@@ -50,6 +54,20 @@ def test_a_body_is_journalled_once_however_many_queues_it_reaches(store):
     assert store.disk.contents()["journal-00000001"].count(message.body) == 1
     recovered = open_store(store.disk)
     assert [take_all(each) for each in recovered.backlogs.values()] == [[message.body]] * 10
+
+
+def test_changes_with_nowait_share_a_sync():
+    bench, names = Bench(), [f"q{number}" for number in range(20)]
+    methods = [spec.Queue.Declare(queue=name, durable=True, nowait=True) for name in names]
+    methods += [spec.Queue.Bind(0, name, "amq.fanout", "", True) for name in names]
+    methods += [spec.Queue.Delete(queue=name, nowait=True) for name in names[10:]]
+    converse(bench, [LOGIN])
+    journal = bench.broker.store.journal
+    before = journal.synced
+    converse(bench, [LOGIN + b"".join(map(method_frame, methods))])
+    assert journal.synced == before + 1
+    vhost = bench.restarted().broker.vhosts["/"]
+    assert (list(vhost.queues), len(vhost.exchanges["amq.fanout"].bindings)) == (names[:10], 10)
 
 
 def test_many_small_queues_share_a_file(store):

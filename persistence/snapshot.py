@@ -21,7 +21,7 @@ from xxhash import xxh3_64_digest
 from persistence.backlog import Backlog
 from persistence.disk import Disk, read_file, replace_file
 from persistence.errors import DamagedData
-from persistence.packing import bytes_header
+from persistence.packing import bytes_header, hash_of
 from persistence.page import DURABLE, GONE, MAY_REPEAT, OUT, READY, REDELIVERED, Extent, Page
 
 log: Final = logging.getLogger(__name__)
@@ -39,20 +39,21 @@ class Snapshot(NamedTuple):
     backlogs: list[bytes]  # each from `pack_backlog`
 
 
-def _compress(snapshot: Snapshot) -> bytes:
+def _compress(snapshot: Snapshot) -> list[bytes]:
     """Piece by piece, because packing it whole would hold two more copies of every backlog."""
     packer, stream = msgpack.Packer(), zlib.compressobj(1)
     head = [packer.pack_array_header(len(snapshot)), *map(packer.pack, snapshot[:-1])]
     pieces = [*head, packer.pack_array_header(len(snapshot.backlogs))]
     for backlog in snapshot.backlogs:
         pieces += [bytes_header(backlog), backlog]
-    return b"".join([stream.compress(piece) for piece in pieces]) + stream.flush()
+    compressed = [stream.compress(piece) for piece in pieces]
+    return [part for part in compressed if part] + [stream.flush()]
 
 
 def write_snapshot(disk: Disk, snapshot: Snapshot) -> None:
     payload = _compress(snapshot)
-    copy = xxh3_64_digest(payload) + payload
-    replace_file(disk, NAME, copy, copy)
+    copy = [hash_of(payload).to_bytes(8), *payload]
+    replace_file(disk, NAME, *copy, *copy)
 
 
 def good_copies(data: bytes) -> dict[int, bytes]:

@@ -33,12 +33,16 @@ _MAX_PREFETCH = 0xFFFF
 # glibc keeps freed memory for later, unless it is told to trim.
 _LIBC = ctypes.CDLL(None)
 _trim: Callable[[int], object] = getattr(_LIBC, "malloc_trim", int)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def _keep_heap_warm() -> None:
-    """By default glibc returns the heap's top after each batch, and faults it in for the next."""
+def tune_heap() -> None:
+    """Call this before any thread starts, so that they all use what the others have freed.
+
+    By default glibc also returns the heap's top after each batch, and faults it in for the next.
+    """
     if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
 
@@ -47,6 +51,10 @@ def tune_garbage_collector() -> None:
     """Exempt what start-up made, keep young collections short, and leave full ones to `Memory`."""
     gc.freeze()
     gc.set_threshold(3000, 10, 1000)
+
+
+def _has_grown(before_bytes: int, now_bytes: int) -> bool:
+    return now_bytes > before_bytes * 5 // 4 + 16 * MIB
 
 
 def hoarded_bytes(connection: Connection) -> int:
@@ -61,7 +69,6 @@ class Memory:
     def __init__(
         self, broker: Broker, limit_bytes: int | None, connections: Callable[[], list[Connection]]
     ) -> None:
-        _keep_heap_warm()
         available_bytes = available_memory_bytes()
         self.limit_bytes = limit_bytes or int(available_bytes * _LIMIT_SHARE)
         self._ceiling_bytes = max(self.limit_bytes, int(available_bytes * _CEILING_SHARE))
@@ -69,7 +76,8 @@ class Memory:
         self._pager = pager = broker.store.pager
         self._connections = connections
         self._process = psutil.Process()
-        self.used_bytes = self._tidied_bytes = self._process.memory_info().rss
+        self.used_bytes = self._process.memory_info().rss
+        self._tidied_bytes = self._collected_bytes = self.used_bytes
         self._next_tidy_ms = 0
         self._short_since_ms: int | None = None
         self._held_bytes = 0
@@ -84,10 +92,13 @@ class Memory:
         now_ms = self._scheduler.now_ms
         self.used_bytes = self._process.memory_info().rss
         self._tidied_bytes = min(self._tidied_bytes, self.used_bytes)
+        self._collected_bytes = min(self._collected_bytes, self.used_bytes)
         if self.used_bytes > self.limit_bytes:
             self._relieve()
-        elif self._is_worth_tidying(is_quiet) and now_ms >= self._next_tidy_ms:
-            self._tidy()
+        elif _has_grown(self._tidied_bytes, self.used_bytes) and now_ms >= self._next_tidy_ms:
+            self._tidy(is_quiet or self._may_hold_garbage())
+        elif is_quiet and _has_grown(self._collected_bytes, self.used_bytes):
+            self._tidy(True)
         elif self.used_bytes < self.limit_bytes * _RELIEVED_SHARE:
             self._pager.budget_bytes = self._budget_bytes
         # The publishes that an alarm holds back must not be what keeps it up.
@@ -98,12 +109,9 @@ class Memory:
             self._short_since_ms = now_ms
         return self._short_since_ms is not None
 
-    def _is_worth_tidying(self, is_quiet: bool) -> bool:
-        """It holds up all clients, longer with more queues, so a quiet time is best."""
-        grown_bytes = self.used_bytes - self._tidied_bytes
-        if is_quiet:
-            return grown_bytes > self._tidied_bytes // 4 + 16 * MIB
-        return grown_bytes - self._pager.memory_bytes > self._tidied_bytes // 2 + 16 * MIB
+    def _may_hold_garbage(self) -> bool:
+        """Enough to hold up busy clients for, which takes longer the more queues there are."""
+        return self.used_bytes - self._pager.memory_bytes > 2 * self._collected_bytes
 
     def _relieve(self) -> None:
         now_ms, since_ms = self._scheduler.now_ms, self._short_since_ms
@@ -112,17 +120,20 @@ class Memory:
         is_urgent = self.used_bytes > max(self._ceiling_bytes, self._tidied_bytes + MIB)
         if now_ms < self._next_tidy_ms and not is_urgent:
             return
-        self._tidy()
+        self._tidy(True)
         self._held_bytes = sum(connection.flow.held_bytes for connection in self._connections())
         has_lasted = since_ms is not None and now_ms >= since_ms + _GRACE_MS
         if self.used_bytes > (self.limit_bytes if has_lasted else self._ceiling_bytes):
             self._close_hoarders()
 
-    def _tidy(self) -> None:
+    def _tidy(self, collects: bool) -> None:
         """Closed connections and deleted queues are cycles, which only a collection frees."""
-        gc.collect()
+        if collects:
+            gc.collect()
         _trim(0)
         self.used_bytes = self._tidied_bytes = self._process.memory_info().rss
+        if collects:
+            self._collected_bytes = self.used_bytes
         self._next_tidy_ms = self._scheduler.now_ms + _TIDY_MS
 
     def _close_hoarders(self) -> None:

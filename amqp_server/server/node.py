@@ -17,6 +17,7 @@ from amqp_server.server.clock import Clock, StepWatch
 from amqp_server.server.listeners import Links, Listener, Port
 from amqp_server.server.log_limit import limit_logging
 from amqp_server.server.loop import Loop
+from amqp_server.server.memory import tune_heap
 from amqp_server.server.resources import Resources
 from amqp_server.server.settings import Settings
 from amqp_server.server.storage import Storage
@@ -43,6 +44,7 @@ class Node:
 
     def __init__(self, settings: Settings, disk: Disk, ports: list[Port], clock: Clock) -> None:
         """Recover the data. Raises `StorageError` or `OSError` if that can't be done."""
+        tune_heap()
         self.settings = settings
         self.ports = ports
         name, password = settings.default_user, settings.default_password

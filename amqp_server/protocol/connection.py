@@ -137,6 +137,13 @@ class Connection:
             log.exception("internal error on the connection from %s", self.peer.describe())
             self.fail(FatalError(ReplyCode.INTERNAL_ERROR, "see the broker's log"))
 
+    def awaits_body(self, number: int, size_bytes: int) -> bool:
+        """Whether that channel would take so much more of a body now."""
+        channel = self.channels.get(number)
+        if channel is None or channel.is_waiting:
+            return False
+        return size_bytes <= channel.publishing.missing_bytes()
+
     def _on_own_frame(self, kind: int, number: int, data: bytes, at: int, end: int) -> None:
         index = read_index(data, at, end) if kind == METHOD else 0
         if number in self.just_closed and index != commands.Channel.Open.index:

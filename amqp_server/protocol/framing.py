@@ -64,6 +64,8 @@ class Framing:
         """Pass on what there is, if that is much. The last part must come with the end marker."""
         if len(data) - at < _SPLIT_BYTES or end == len(data):
             return False
+        if not self._connection.awaits_body(channel, end - at):  # it is judged as a whole
+            return False
         self._body_channel, self._body_left = channel, end - len(data)
         self._connection.on_frame(BODY, channel, data, at, len(data))
         return True

@@ -31,7 +31,7 @@ class PartialBody:
         part = memoryview(data)[at:end]
         last = self._parts[-1] if self._parts else None
         self.size_bytes += end - at
-        if end - at >= max(_VIEW_BYTES, len(data) // 6):  # a view keeps all of `data` alive
+        if end - at >= max(_VIEW_BYTES, len(data) // 4):  # a view keeps all of `data` alive
             self._parts.append(part)
         elif isinstance(last, bytearray):
             last.extend(part)
@@ -94,6 +94,13 @@ class Publishing:
             raise unexpected(f"the body is longer than the {summary.body_bytes} bytes announced")
         if partial.size_bytes == summary.body_bytes:
             self._publish(summary, partial.join())
+
+    def missing_bytes(self) -> int:
+        """Of the body that has been announced."""
+        summary, partial = self._summary, self._partial
+        if summary is None:
+            return 0
+        return summary.body_bytes - (0 if partial is None else partial.size_bytes)
 
     def interrupted(self) -> FatalError:
         """The error for a frame that is not the one due."""

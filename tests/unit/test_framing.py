@@ -51,3 +51,9 @@ def test_large_bodies_are_whole_wherever_the_reads_end(cuts):
 def test_a_body_frame_with_a_wrong_end_is_not_published_wherever_the_reads_end(cuts):
     data = publish(BODIES[1]) + publish(BODIES[0], end=b"\0")
     assert stored(data, [cut % len(data) for cut in cuts]) == [BODIES[1]]
+
+
+@pytest.mark.parametrize("size", [19_999, 20_000, 20_001])
+def test_a_frame_longer_than_its_body_is_not_published_wherever_the_read_ends(size):
+    start = publish_frame("q") + header_frame(20_000)
+    assert stored(start + frame(BODY, 1, bytes(30_000)), [len(start) + 7 + size]) == []

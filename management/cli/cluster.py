@@ -113,9 +113,7 @@ def _name_queues(heading: str, queues: list[Item], write: Callable[[str], None] 
 @cluster.command()
 @click.argument("node", type=options.NAME)
 @click.option("--undo", is_flag=True, help="Let it lead new queues again, as a restart does.")
-@click.option(
-    "--timeout", type=click.FloatRange(0), default=600, help="In seconds.  [default: 600]"
-)
+@click.option("--timeout", type=options.Seconds(0), default=600, help="In seconds.  [default: 600]")
 @with_api
 def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
     """Hand a node's queues over to their mirrors, before maintenance. Its clients stay."""

@@ -87,7 +87,7 @@ def _subscription(client_id: str | None, topic: str | None, exchange: str | None
 @click.option(
     "--idle",
     "idle_s",
-    type=click.FloatRange(0, 1e6, min_open=True),
+    type=options.Seconds(0, 1e6, min_open=True),
     metavar="SECONDS",
     help="Stop once no message has come for this long.",
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from management.cli.connecting import Exit, Failure, ca_option, connect, explain, url_option
+from management.cli.options import Seconds
 from management.client import Refused, Unreachable
 from management.monitor.app import Monitor
 from management.monitor.fetching import fetch_vitals
@@ -21,7 +22,7 @@ _TIMEOUT_S = 10
 @click.option("--once", is_flag=True, help="Print the queues and subscriptions as text, and exit.")
 @click.option(
     "--interval",
-    type=click.FloatRange(0.1, 3600),
+    type=Seconds(0.1, 3600),
     default=1,
     show_default=True,
     metavar="SECONDS",

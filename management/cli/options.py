@@ -1,6 +1,7 @@
 """The options, arguments and steps that many commands have in common."""
 
 import json
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -126,3 +127,13 @@ def delete_each(api: ApiClient, paths: dict[str, str], done: str = "Deleted", **
 def conditions(**wanted: bool) -> dict[str, Any]:
     """Query parameters, such as `if-empty=true`, for the flags that are set."""
     return {name.replace("_", "-"): "true" for name, is_set in wanted.items() if is_set}
+
+
+class Seconds(click.FloatRange):
+    """`nan` would pass for being within any range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        seconds = super().convert(value, param, ctx)
+        if math.isnan(seconds):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return seconds

@@ -10,8 +10,8 @@ import click
 
 from amqp_server.wire.errors import AmqpError
 from management.cli.connecting import Exit, Failure
-from management.cli.options import json_option, pairs_option
-from management.cli.output import print_json, say
+from management.cli.options import Seconds, json_option, pairs_option
+from management.cli.output import counted, print_json, say
 from management.perf.errors import Closed, LoadError
 from management.perf.link import Target
 from management.perf.load import prepared
@@ -23,7 +23,7 @@ from management.text import printable
 _CLIENT_BOUND = 0.85
 _DEFAULTS = Workload()
 _POSITIVE, _NATURAL = click.IntRange(1), click.IntRange(0)
-_SECONDS = click.FloatRange(0.01, 10**7)
+_SECONDS = Seconds(0.01, 10**7)
 _MILLISECONDS = click.IntRange(0, 2**31 - 1)
 _SIZE = click.IntRange(STAMP_BYTES, 512 << 20)
 
@@ -70,7 +70,7 @@ def _setting(
 @_setting("--window", _POSITIVE, "Deliveries that may be under way before producers wait.")
 @_setting("--backlog", bool, "Publish everything first, and then consume it.")
 @_setting("-z --duration", _SECONDS, "Seconds to publish for.", "duration_s")
-@_setting("-n --count", _NATURAL, "Publish N messages, however long that takes.")
+@_setting("-n --count", _NATURAL, "Unless 0, publish N messages, however long that takes.")
 @_setting("--timeout", _SECONDS, "Seconds of silence after which to give up.", "timeout_s")
 @click.option("--ca-file", type=click.Path(path_type=Path), help="The CA to trust for amqps.")
 @json_option
@@ -93,7 +93,8 @@ def perf(url: str, ca_file: Path | None, as_json: bool, **settings: Any) -> None
         print_json({n: asdict(r) | {"per_second": r.per_second} for n, r in reports.items()})
         return
     for name, report in reports.items():
-        say(f"{name}: {report.messages:,} messages in {report.seconds:.2f} s, {_describe(report)}")
+        messages = counted(report.messages, "message")
+        say(f"{name}: {messages} in {report.seconds:.2f} s, {_describe(report)}")
     say("Every message arrived, once.")
     if any(report.client_cpu > _CLIENT_BOUND for report in reports.values()):
         say("This client used nearly a whole core, so the broker may be faster than shown.")

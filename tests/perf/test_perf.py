@@ -102,6 +102,12 @@ def test_dropped_messages_fail_the_run(shared_broker):
     assert "7 of 10 deliveries are missing" in result.stderr
 
 
+def test_a_duration_that_is_not_a_number_is_refused(shared_broker):
+    result = perf(shared_broker.url, "--duration", "nan")
+    assert result.returncode == 2
+    assert "'nan' is not a number" in result.stderr
+
+
 def test_a_wrong_password_is_refused_and_not_shown(shared_broker):
     result = perf(shared_broker.url.replace(":guest@", ":s3cret@"))
     assert result.returncode == 4

@@ -9,7 +9,6 @@ import msgpack
 from xxhash import xxh3_64
 
 LARGE_BYTES: Final = 32 * 1024
-_FEW_ITEMS: Final = 16  # a longer list within a list is not searched for large bodies
 _KEPT_BYTES: Final = 8 * 1024 * 1024
 _BIN_32: Final = b"\xc6"
 
@@ -33,7 +32,7 @@ def hash_of(parts: list[bytes], seed: int = 0) -> int:
 def _holds_large(value: object) -> bool:
     if isinstance(value, bytes):
         return len(value) > LARGE_BYTES
-    if isinstance(value, (list, tuple)) and len(value) <= _FEW_ITEMS:
+    if isinstance(value, (list, tuple)):
         return any(_holds_large(item) for item in value)
     return False
 

@@ -20,7 +20,7 @@ from amqp_server.server.poller import READ, WRITE
 from amqp_server.server.tls import TlsFilter
 from amqp_server.server.transport import Transport
 from amqp_server.wire.output import Output
-from persistence.packing import PartPacker
+from persistence.packing import LARGE_BYTES, PartPacker
 
 if TYPE_CHECKING:
     from amqp_server.cluster.peers import Peer, Peers
@@ -85,10 +85,12 @@ class PeerLink(Watcher):
         self._touch()
 
     def _pack(self) -> None:
-        if self._messages:
+        if self._messages_bytes > LARGE_BYTES:
             for part in self._packer.pack(self._messages):
                 self._output.whole(part)
-            self._messages, self._messages_bytes = [], 0
+        elif self._messages:
+            self._say(self._messages)
+        self._messages, self._messages_bytes = [], 0
 
     def on_ready(self, events: int) -> None:
         if events & WRITE:

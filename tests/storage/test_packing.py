@@ -19,7 +19,7 @@ def test_the_parts_join_up_to_the_packed_list(items):
 
 
 def test_a_large_body_is_not_copied():
-    parts = PartPacker().pack([1, LARGE, [2, LARGE], 3])
+    parts = PartPacker().pack([1, LARGE, [[2, LARGE], *range(100)], 3])
     assert sum(part is LARGE for part in parts) == 2
 
 

@@ -9,8 +9,8 @@ import trio
 
 from amqp_server import __version__
 from amqp_server.server.clock import Clock
+from amqp_server.server.heap import tune_garbage_collector
 from amqp_server.server.listeners import Port, open_ports
-from amqp_server.server.memory import tune_garbage_collector
 from amqp_server.server.node import IS_COMPILED, Node
 from amqp_server.server.settings import Settings, StartupError
 from management.api.listening import HttpListeners, running

@@ -23,6 +23,7 @@ from amqp_server.server.clock import Clock
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import CLUSTER_KEY, Node
 from amqp_server.server.settings import Settings, StartupError
+from amqp_server.server.turning import turn_until
 from amqp_server.wire.errors import (
     AmqpError,
     ChannelError,
@@ -302,7 +303,7 @@ class ClusterNode(Node):
 
     async def _turn_while(self, task: Callable[[], Awaitable[None]]) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._turn_until, lambda: False)
+            nursery.start_soon(turn_until, self.loop, lambda: False)
             with trio.move_on_after(_PARTING_S):
                 await task()
             nursery.cancel_scope.cancel()

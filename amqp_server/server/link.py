@@ -79,7 +79,10 @@ class Link(Watcher):
         if events & READ:
             if self._is_dozing:
                 self._set_dozing(False)
-            self._read_at_pace()
+            if self.loop.can_pace:
+                self._read_at_pace()
+            else:
+                self._read()
 
     def _read_at_pace(self) -> None:
         pace, loop = self._pace, self.loop
@@ -93,7 +96,7 @@ class Link(Watcher):
         if pace.is_paced != was_paced:
             self.connection.touch()
 
-    def _share_bytes(self) -> int:
+    def _read_bytes(self) -> int:
         """Less stays in the processor's cache; more saves calls on large bodies and many links."""
         if self.connection.flow.unfinished_bytes or len(self.loop.watchers) > _FEW_LINKS:
             return _READ_BYTES
@@ -102,7 +105,7 @@ class Link(Watcher):
     def _read(self) -> int:
         """Return how many bytes came."""
         try:
-            data: bytes = self._recv(self._share_bytes())
+            data: bytes = self._recv(self._read_bytes())
             self._receive(data)
             return len(data)
         except BlockingIOError:

@@ -26,9 +26,9 @@ _POLL_S: Final = 0.00004
 _SHORT_WAIT_S: Final = 0.00007  # which includes being woken
 _SHORT_WAITS: Final = 8  # in a row, before polling is worth its processor time
 _SLICE_S: Final = 0.005  # a wait that ends before the kernel's next tick costs a hardware timer
-_SHARED_SLICE_S: Final = 0.001
-_SHARING_S: Final = 0.02  # for this long after another task has run, it may well want to again
-_QUIET_S: Final = 0.05
+_SHORT_SLICE_S: Final = 0.001
+_SHORT_SLICES_S: Final = 0.02  # after another task has run, since it may well want to again
+_FD_SETSIZE: Final = 1024
 _NOW_S: Final[Callable[[], float]] = time.perf_counter
 
 
@@ -101,10 +101,11 @@ class Loop:
         self.clock = clock
         self.poller = make_poller()
         self.watchers: dict[int, Watcher] = {}
-        self.paced: list[Watcher] = []  # read in the next turn, which comes within `PERIOD_S`
-        self.woken_s = 0.0  # by the processor's clock, which only shares out its time
+        self.paced: list[Watcher] = []  # read in the next turn, which waits only `PERIOD_S`
+        self.can_pace: bool = self.poller.fileno() < _FD_SETSIZE  # `select` must take it
+        self.woken_s = 0.0  # real time, which a test's clock doesn't move
         self._poll: Callable[[float], list[tuple[int, int]]] = self.poller.poll
-        self._served_s = self._slice_end_s = self._shared_until_s = 0.0
+        self._served_s = self._slice_end_s = self._short_until_s = 0.0
         self._short_waits = 0
         self.touched: list[Watcher] = []
         self.before_sending: Callable[[], None] = lambda: None
@@ -116,8 +117,9 @@ class Loop:
             return True
         return scheduler.next_timer_ms() <= scheduler.now_ms
 
-    def is_quiet(self) -> bool:
-        return self.woken_s >= self._served_s + _QUIET_S
+    def quiet_s(self) -> float:
+        """How long no descriptor had been ready when this turn began."""
+        return self.woken_s - self._served_s
 
     def _wait(self, wait_s: float) -> list[tuple[int, int]]:
         """Being woken costs about as much as a quick client takes to answer, so poll for those."""
@@ -169,27 +171,28 @@ class Loop:
         for watcher in touched:
             watcher.flush()
 
-    def share(self) -> None:
+    def make_way(self) -> None:
         """Another task is ready to run."""
         self._slice_end_s = 0.0
-        self._shared_until_s = _NOW_S() + _SHARING_S
+        self._short_until_s = _NOW_S() + _SHORT_SLICES_S
 
     def run_slice(self) -> bool:
         """Run turns for a moment, and say whether it is still busy."""
         scheduler, started_s = self.scheduler, _NOW_S()
-        slice_s = _SHARED_SLICE_S if started_s < self._shared_until_s else _SLICE_S
+        slice_s = _SHORT_SLICE_S if started_s < self._short_until_s else _SLICE_S
         self._slice_end_s = started_s + slice_s
         wait_s = 0.0
         while True:
-            if self.turn(wait_s):
-                self._served_s = self.woken_s
+            has_served, now_s = self.turn(wait_s), _NOW_S()
+            if has_served:
+                self._served_s = now_s
             if self.has_work():
                 wait_s = 0.0
-            elif self.woken_s < self._served_s + slice_s:
+            elif now_s < self._served_s + slice_s:
                 wait_s = min(slice_s, (scheduler.next_timer_ms() - scheduler.now_ms) / 1000)
             else:
                 return False
-            if _NOW_S() >= self._slice_end_s:
+            if now_s >= self._slice_end_s:
                 return True
 
     def close(self) -> None:

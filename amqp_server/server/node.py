@@ -14,10 +14,10 @@ from amqp_server.broker.users import User
 from amqp_server.protocol.connection import Connection
 from amqp_server.server import loop as loop_module
 from amqp_server.server.clock import Clock, StepWatch
+from amqp_server.server.heap import tune_heap
 from amqp_server.server.listeners import Links, Listener, Port
 from amqp_server.server.log_limit import limit_logging
 from amqp_server.server.loop import Loop
-from amqp_server.server.memory import tune_heap
 from amqp_server.server.resources import Resources
 from amqp_server.server.settings import Settings
 from amqp_server.server.storage import Storage
@@ -134,14 +134,11 @@ class Node:
         A failed sync or a broken invariant is raised at once, and nothing more is confirmed.
         """
         try:
-            await self._turn_until(lambda: False)
+            await turn_until(self.loop, lambda: False)
         except trio.Cancelled:
             with trio.CancelScope(shield=True):
                 await self._stop()
             raise
-
-    async def _turn_until(self, is_done: Callable[[], bool]) -> None:
-        await turn_until(self.loop, is_done)
 
     async def _stop(self) -> None:
         self.broker.is_stopping = True
@@ -153,13 +150,13 @@ class Node:
         for link in self.links.all:
             link.connection.force_close("broker forced connection closure with reason 'shutdown'")
         with trio.move_on_after(_GOODBYE_S):
-            await self._turn_until(lambda: not self.links.all)
+            await turn_until(self.loop, lambda: not self.links.all)
         for link in list(self.links.all):
             link.close()
         await self._leave()
         self.resources.close()
         self._steps.check()
-        await self._turn_until(self.storage.is_settled)
+        await turn_until(self.loop, self.storage.is_settled)
         self._passwords.stop()
         self.broker.scheduler.settle()
         self.storage.close()

@@ -24,7 +24,8 @@ class Pace:
     def __init__(self) -> None:
         self.is_paced = False
         self._needed = _MIN_STREAK
-        self._count = 0  # of the streak's reads, or of periods
+        self._streak = 0  # of quick, small reads
+        self._periods = 0  # for which it has kept its rate
         self._size_bytes = 0
         self._since_s = 0.0
         self._last_s = 0.0
@@ -36,27 +37,26 @@ class Pace:
             if now_s - self._since_s >= PERIOD_S:
                 self._end_period(now_s)
         elif now_s - self._last_s > _MAX_GAP_S or not 0 < size_bytes <= _MAX_READ_BYTES:
-            self._restart(now_s, 0)
-        elif self._count < self._needed:
-            self._count += 1
+            self.stop(now_s)
+        elif self._streak < self._needed:
+            self._streak += 1
         elif now_s > self._since_s:
             self.is_paced = True
             self._least_bytes_per_s = _KEPT_SHARE * self._size_bytes / (now_s - self._since_s)
-            self._restart(now_s, 0)
+            self._since_s, self._size_bytes = now_s, 0
         self._last_s = now_s
 
     def _end_period(self, now_s: float) -> None:
         least_bytes = self._least_bytes_per_s * (now_s - self._since_s)
         if least_bytes <= self._size_bytes <= _MAX_PERIOD_BYTES:
-            self._restart(now_s, self._count + 1)
+            self._periods += 1
+            self._since_s, self._size_bytes = now_s, 0
             return
-        has_paid = self._count >= _PROVING_PERIODS
+        has_paid = self._periods >= _PROVING_PERIODS
         self._needed = _MIN_STREAK if has_paid else min(2 * self._needed, _MAX_STREAK)
         self.stop(now_s)
 
     def stop(self, now_s: float) -> None:
         self.is_paced = False
-        self._restart(now_s, 0)
-
-    def _restart(self, now_s: float, count: int) -> None:
-        self._since_s, self._size_bytes, self._count = now_s, 0, count
+        self._streak = self._periods = self._size_bytes = 0
+        self._since_s = now_s

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.scheduler import Timer
 from amqp_server.protocol.connection import Connection
+from amqp_server.server.heap import MIB, Heap
 from amqp_server.server.loop import Loop
-from amqp_server.server.memory import MIB, Memory
+from amqp_server.server.memory import Memory
 from amqp_server.server.settings import Settings
 from amqp_server.server.space import Space
 from amqp_server.server.storage import Storage
@@ -31,11 +32,10 @@ class Resources:
         connections: Callable[[], list[Connection]],
     ) -> None:
         self._broker = broker
-        self._loop = loop
         self._storage = storage
         self._connections = connections
         self._space = Space(broker.store, storage, settings)
-        self._memory = Memory(broker, settings.memory_limit, connections)
+        self._memory = Memory(broker, Heap(broker, loop), settings.memory_limit, connections)
         self.memory_limit_bytes = self._memory.limit_bytes
         self.disk_free_limit_bytes = self._space.limit_bytes
         self.memory_bytes = self.disk_free_bytes = 0
@@ -46,7 +46,7 @@ class Resources:
     def _check(self) -> None:
         memory, space = self._memory, self._space
         self._set("disk", space.is_short())
-        self._set("memory", memory.is_short(self._loop.is_quiet()))
+        self._set("memory", memory.is_short())
         if self._storage.journal.write_error is not None:
             for connection in self._connections():
                 connection.flow.block_if_unread()

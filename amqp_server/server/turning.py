@@ -20,13 +20,13 @@ class _Others(trio.abc.Instrument):
 
     def task_scheduled(self, task: trio.lowlevel.Task) -> None:
         if task is not self._own:
-            self._loop.share()
+            self._loop.make_way()
 
 
 async def turn_until(loop: Loop, is_done: Callable[[], bool]) -> None:
     others = _Others(loop)
     trio.lowlevel.add_instrument(others)
-    loop.share()
+    loop.make_way()
     try:
         while True:
             started_s = time.perf_counter()

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 
 import trio
 
+from amqp_server.server.heap import tune_garbage_collector
 from amqp_server.server.listeners import open_ports
-from amqp_server.server.memory import tune_garbage_collector
 from amqp_server.server.node import Node
 from amqp_server.server.settings import Settings
 from amqp_server.wire.errors import AmqpError

@@ -38,6 +38,30 @@ def raise_alarm(broker, hoarder):
     wait_until(lambda: "low on memory" in broker.log)
 
 
+def declare_many(client):
+    queues = (spec.Queue.Declare(queue=f"q{n}", exclusive=True, nowait=True) for n in range(15_000))
+    client.write_all(map(method_frame, queues))
+
+
+def leave_uncommitted(client):
+    client.call(spec.Tx.Select(), spec.Tx.SelectOk)
+    client.repeat([message_frames("q", bytes(100_000))], 280)
+
+
+@pytest.mark.parametrize("take_memory", [declare_many, leave_uncommitted])
+def test_the_memory_of_a_client_that_has_left_goes_back_to_the_system(
+    start_broker, connect, take_memory
+):
+    broker = start_broker()
+    client, before = connect(broker), resident_bytes(broker)
+    take_memory(client)
+    client.round_trip()
+    taken = resident_bytes(broker) - before
+    assert taken > 20 * MB
+    client.close()
+    wait_until(lambda: resident_bytes(broker) - before < taken / 2)
+
+
 def test_a_backlog_larger_than_the_limit_is_taken_in_without_any_ack(tight_broker, connect):
     publisher, counter = connect(tight_broker), connect(tight_broker)
     publisher.declare("q")

@@ -10,7 +10,8 @@ import pytest
 from pika import spec
 
 from amqp_server.broker import queue
-from support.process import COMMAND
+from support.load import LoadClient, message_frames
+from support.process import COMMAND, BrokerProcess
 from support.raw import RawClient
 
 
@@ -132,3 +133,17 @@ def test_a_bad_config_file_is_refused_with_the_cause(tmp_path, content, expected
 def test_a_misspelt_variable_is_refused(tmp_path):
     line = refusal("--port", 0, AMQP_SERVER_DATADIR=str(tmp_path))
     assert "did you mean AMQP_SERVER_DATA_DIR?" in line
+
+
+def test_a_broker_that_inherits_many_descriptors_serves_a_quick_stream(tmp_path):
+    broker, message = BrokerProcess(tmp_path), message_frames("q", b"x")
+    inherit = 'ulimit -n 2048; for n in {3..1100}; do eval "exec $n</dev/null"; done; exec "$@"'
+    broker.command = ["bash", "-c", inherit, "bash", *broker.command]
+    try:
+        with LoadClient(broker.start().url) as client:
+            client.declare("q")
+            for _ in range(20_000):
+                client.write(message)
+            assert client.count("q") == 20_000
+    finally:
+        broker.kill()

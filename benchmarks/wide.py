@@ -53,6 +53,7 @@ BROKER_BOUND = {
     "pause-none": operations.undisturbed,
     "pause-checkpoints": operations.checkpoints,
     "pause-page-outs": operations.page_outs,
+    "pause-departures": operations.departures,
     "cli-help": partial(operations.command_line, ours="--help", theirs="help"),
     "cli-status": partial(operations.command_line, ours="status", theirs="status"),
     "launch": operations.launch,

@@ -1,7 +1,8 @@
 """Measures of pauses, of the tools, and of brokers that are started for the purpose."""
 
 import subprocess
-from contextlib import closing
+import threading
+from contextlib import ExitStack, closing
 
 from pika import spec
 
@@ -17,6 +18,7 @@ from support.waiting import wait_until
 _PAUSE_S = 3  # at 40 MB a second: past the 32 MiB of a page-out and the 64 MiB of a checkpoint
 _STEADY = {"percentile": "p99.9", "rate": 5000, "size_bytes": 8192}
 _CROWD_CHANNELS = 20
+_DEPARTING = 1000
 
 
 def only_ours(measure):
@@ -58,6 +60,18 @@ def page_outs(broker, seconds):
 
         measure = load(**_STEADY, exchange_type="fanout", before=bind)
         return _across("pages-*", measure, broker, seconds)
+
+
+def departures(broker, seconds):
+    """A crowd of idle clients hangs up, a second into the run."""
+    with ExitStack() as crowd:
+        for _ in range(_DEPARTING):
+            crowd.enter_context(LoadClient(broker.url))
+        leaving = threading.Timer(1, crowd.close)
+        measure = load("p99.9", rate=5000, before=lambda *_: leaving.start())
+        sample = measure(broker, max(seconds, _PAUSE_S))
+        leaving.join()
+        return sample
 
 
 def _run(*command):

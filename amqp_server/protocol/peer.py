@@ -7,7 +7,7 @@ def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-@dataclass
+@dataclass(eq=False)
 class Peer:
     host: str
     port: int

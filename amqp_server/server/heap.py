@@ -84,11 +84,10 @@ class Heap:
         return self.used_bytes > size_bytes * 5 // 4 + 16 * MIB
 
     def _is_worth_collecting(self) -> bool:
-        """Many have left, or they have come and gone so steadily that only the size shows it."""
-        if self._most_objects_bytes > self._objects_bytes() * 5 // 4 + 4 * MIB:
-            return True
+        """In a lull, if many have left or memory has grown. Otherwise, only if it has doubled."""
         if self._loop.quiet_s() > _LULL_S:
-            return self._has_outgrown(self._collected_bytes)
+            have_left = self._most_objects_bytes > self._objects_bytes() * 5 // 4 + 4 * MIB
+            return have_left or self._has_outgrown(self._collected_bytes)
         return self.used_bytes - self._broker.store.pager.memory_bytes > 2 * self._collected_bytes
 
     def collect(self) -> None:

@@ -3,10 +3,12 @@
 A rate is the change from the older sample until now, so it covers 2.5 to 5 seconds, and is as
 true for a caller's first request as for the next. Sampling a thing that hasn't changed costs one
 look at its *mark*, which moves whenever its totals do. Even that adds up, so thousands of things
-are sampled less often.
+are sampled less often. Samples know a thing by a small part of it, its *key*, so that they don't
+keep a closed connection or a deleted queue in memory.
 """
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import trio
@@ -56,6 +58,7 @@ def _traffic(connection: Connection) -> int:
 class _Meter(NamedTuple):
     totals: Callable[[Any], Totals]
     mark: Callable[[Any], object]
+    key: Callable[[Any], object] = attrgetter("counters")
 
 
 _METERS: dict[type, _Meter] = {
@@ -64,9 +67,12 @@ _METERS: dict[type, _Meter] = {
     Exchange: _Meter(
         lambda it: {"publish_in": it.publish_in, "publish_out": it.publish_out},
         lambda it: it.publish_in,
+        lambda it: it,
     ),
     Connection: _Meter(
-        lambda it: {"recv_oct": it.received_bytes, "send_oct": it.sent_bytes}, _traffic
+        lambda it: {"recv_oct": it.received_bytes, "send_oct": it.sent_bytes},
+        _traffic,
+        attrgetter("peer"),
     ),
     Channel: _Meter(lambda it: it.counters.totals(), lambda it: _traffic(it.connection)),
 }
@@ -81,7 +87,7 @@ _UNUSED = (0, (0, 0, 0))  # the marks of things whose totals are all zero
 
 class _Sample(NamedTuple):
     time_s: float
-    readings: dict[Measured, tuple[object, tuple[int, ...]]]  # a mark, and the totals then
+    readings: dict[object, tuple[object, tuple[int, ...]]]  # by key: a mark, and the totals then
 
 
 class Rates:
@@ -113,10 +119,11 @@ class Rates:
             meter = _meter_of(thing)
             mark = meter.mark(thing)
             if mark not in _UNUSED:
-                reading = before.get(thing)
+                key = meter.key(thing)
+                reading = before.get(key)
                 if reading is None or reading[0] != mark:
                     reading = mark, tuple(meter.totals(thing).values())
-                sample.readings[thing] = reading
+                sample.readings[key] = reading
             if count % _THINGS_PER_TURN == 0:
                 await trio.lowlevel.checkpoint()
         self._count = count
@@ -125,7 +132,7 @@ class Rates:
     def measure(self, thing: Measured) -> dict[str, tuple[int, float]]:
         """Each of its totals, with its rate."""
         totals = totals_of(thing)
-        reading = self._older.readings.get(thing)
+        reading = self._older.readings.get(_meter_of(thing).key(thing))
         before = (0,) * len(totals) if reading is None else reading[1]
         elapsed_s = max(trio.current_time() - self._older.time_s, 1)
         return {

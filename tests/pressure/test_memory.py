@@ -1,9 +1,12 @@
 """The memory limit, and alarms as clients see them."""
 
+from contextlib import closing
+
 import pytest
 from pika import spec
 
 from amqp_server.server.cgroups import available_memory_bytes
+from support.api import Api
 from support.load import MB, PERSISTENT, message_frames, resident_bytes
 from support.raw import BODY, HEARTBEAT, frame, header_frame, method_frame, publish_frame
 from support.waiting import wait_until
@@ -38,23 +41,40 @@ def raise_alarm(broker, hoarder):
     wait_until(lambda: "low on memory" in broker.log)
 
 
-def declare_many(client):
-    queues = (spec.Queue.Declare(queue=f"q{n}", exclusive=True, nowait=True) for n in range(15_000))
+QUEUES = [f"q{n}" for n in range(15_000)]
+
+
+def declare_many(_broker, client):
+    queues = (spec.Queue.Declare(queue=name, exclusive=True, nowait=True) for name in QUEUES)
     client.write_all(map(method_frame, queues))
 
 
-def leave_uncommitted(client):
+def use_many_until_their_rates_are_sampled(broker, client):
+    declare_many(broker, client)
+    client.write_all(message_frames(name, b"") for name in QUEUES)
+    client.round_trip()
+    with closing(Api(broker.http_url)) as api:
+
+        def publish_rate():
+            return api.get("queues", "/", QUEUES[-1])["message_stats"]["publish_details"]["rate"]
+
+        wait_until(lambda: publish_rate() == 0, 60)
+
+
+def leave_uncommitted(_broker, client):
     client.call(spec.Tx.Select(), spec.Tx.SelectOk)
     client.repeat([message_frames("q", bytes(100_000))], 280)
 
 
-@pytest.mark.parametrize("take_memory", [declare_many, leave_uncommitted])
+@pytest.mark.parametrize(
+    "take_memory", [declare_many, use_many_until_their_rates_are_sampled, leave_uncommitted]
+)
 def test_the_memory_of_a_client_that_has_left_goes_back_to_the_system(
     start_broker, connect, take_memory
 ):
     broker = start_broker()
     client, before = connect(broker), resident_bytes(broker)
-    take_memory(client)
+    take_memory(broker, client)
     client.round_trip()
     taken = resident_bytes(broker) - before
     assert taken > 20 * MB

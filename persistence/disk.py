@@ -22,7 +22,7 @@ class File(Protocol):
     def truncate(self, size_bytes: int) -> None: ...
 
     def uncache(self, end: int) -> None:
-        """Hint that what lies before `end` won't be read soon."""
+        """Hint that what lies before `end` won't be read soon, and may be written out now."""
 
     def sync(self) -> None:
         """Make the content durable, but not the name. Raises `SyncFailed`."""

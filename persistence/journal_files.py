@@ -26,6 +26,7 @@ _FIELDS = struct.Struct(">4sQQQ")
 HEADER_BYTES = _FIELDS.size + 8
 _PADDING = bytes(256 * 1024)
 _SMALL_BATCH_BYTES = 32 * 1024
+_STEP_BYTES = 512 * 1024
 _CACHED_BYTES = 2 * 1024 * 1024  # only a restart reads it, and memory that is reused is quicker
 
 
@@ -68,6 +69,18 @@ def find_batches(salt: int, file_number: int, data: bytes) -> Iterator[Found]:
         at = data.find(MAGIC, at + 1)
 
 
+def _write_in_steps(file: File, offset: int, parts: list[bytes]) -> None:
+    """The disk starts on each step while the next is being copied, which shortens the sync."""
+    first = size_bytes = 0
+    for at, part in enumerate(parts):
+        if size_bytes >= _STEP_BYTES:
+            file.write(offset, *parts[first:at])
+            offset, first, size_bytes = offset + size_bytes, at, 0
+            file.uncache(offset)
+        size_bytes += len(part)
+    file.write(offset, *parts[first:])
+
+
 class JournalWriter:
     """Writes and syncs batches, in order. It belongs to the one thread that does so."""
 
@@ -82,7 +95,7 @@ class JournalWriter:
         """Make `batch` durable. After an `OSError` the same batch may be tried again."""
         file = self._file_for(batch.file_number)
         end = self._end + batch.size_bytes
-        file.write(self._end, *batch.parts)
+        _write_in_steps(file, self._end, batch.parts)
         if end > self._padded_end and batch.size_bytes < _SMALL_BATCH_BYTES:
             self._padded_end = end + len(_PADDING)
             with contextlib.suppress(OSError):  # padding only saves time

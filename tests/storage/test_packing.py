@@ -23,7 +23,14 @@ def test_a_large_body_is_not_copied():
     assert sum(part is LARGE for part in parts) == 2
 
 
-def test_a_batch_of_more_parts_than_one_write_takes_is_recovered(tmp_path):
+def test_a_write_may_have_more_parts_than_one_system_call_takes(tmp_path):
+    parts = [b"%d," % number for number in range(3000)]
+    with closing(Directory(tmp_path)) as disk, closing(disk.create("file")) as file:
+        file.write(0, *parts)
+    assert (tmp_path / "file").read_bytes() == b"".join(parts)
+
+
+def test_a_batch_that_is_written_in_steps_is_recovered(tmp_path):
     bodies = [b"%d" % number + LARGE for number in range(400)]
     with closing(Directory(tmp_path)) as disk:
         store = open_store(disk)

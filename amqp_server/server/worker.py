@@ -9,6 +9,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from mypy_extensions import mypyc_attr
+
 from amqp_server.server.loop import Mailbox
 
 Result = TypeVar("Result")
@@ -18,6 +20,7 @@ def _raise(error: Exception) -> None:
     raise error
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Worker:
     def __init__(self, name: str, mailbox: Mailbox) -> None:
         self._mailbox = mailbox

@@ -9,6 +9,7 @@ from amqp_server.protocol.connection import Connection
 from amqp_server.protocol.peer import Peer
 from amqp_server.server.loop import Loop
 from amqp_server.server.storage import Storage
+from amqp_server.server.worker import Worker
 from persistence.recovery import open_store
 
 # So small that a few dozen messages page, fill files and need compacting.
@@ -63,23 +64,23 @@ def pause_if_in_worker():
         task.pause()
 
 
-class SteppedWorker:
-    """In place of `Worker`. Each `step` lets its task go on to the next change of the disk."""
+class SteppedWorker(Worker):
+    """Each `step` lets its task go on to the next change of the disk."""
 
     def __init__(self, mailbox):
         self._mailbox = mailbox
-        self._tasks = []
+        self._pending = []
 
     def submit(self, task, done):
-        self._tasks.append(_Task(lambda: self._mailbox.post(partial(done, task()))))
+        self._pending.append(_Task(lambda: self._mailbox.post(partial(done, task()))))
 
     def step(self, kill=False):
-        self._tasks = [task for task in self._tasks if not task.is_done]
-        if self._tasks:
-            self._tasks[0].advance(kill)
+        self._pending = [task for task in self._pending if not task.is_done]
+        if self._pending:
+            self._pending[0].advance(kill)
 
     def stop(self, kill=False):
-        while self._tasks:
+        while self._pending:
             self.step(kill)
 
 

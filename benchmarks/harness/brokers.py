@@ -17,8 +17,9 @@ import trustme
 
 from harness import ROOT
 from support.api import Api
-from support.cluster import Cluster, free_ports
+from support.cluster import Cluster
 from support.load import LoadClient
+from support.ports import reserved_ports
 from support.process import COMMAND, BrokerProcess
 from support.raw import RawClient
 from support.waiting import wait_until
@@ -191,7 +192,7 @@ class _RabbitNode:
 def rabbitmq_nodes(count):
     """They have an Erlang port mapper of their own, so no other node on the machine meets them."""
     with _workplace() as (folder, stack):
-        mapper_port, *ports = free_ports(1 + 3 * count)
+        mapper_port, *ports = reserved_ports(stack, 1 + 3 * count)
         stack.callback(_stop_port_mapper, mapper_port)
         nodes = [_RabbitNode(folder, *ports[3 * n : 3 * n + 3]) for n in range(count)]
         ca_file, pem = _certificates(folder)

@@ -15,7 +15,7 @@ import trustme
 
 from support.amqp import drain_bodies, get, publish
 from support.api import Api
-from support.cluster import SECRET, Cluster, free_ports, require
+from support.cluster import SECRET, Cluster, require
 from support.operating import (
     PATIENCE_S,
     connect,
@@ -25,6 +25,7 @@ from support.operating import (
     wait_for_nodes,
     wait_for_queue,
 )
+from support.ports import reserved_ports
 from support.process import BrokerProcess
 from support.waiting import wait_until
 
@@ -220,10 +221,10 @@ def certificates(tmp_path):
 
 
 @pytest.fixture
-def secure_etcd(tmp_path, certificates):
+def secure_etcd(request, tmp_path, certificates):
     """The URL of an etcd that wants TLS and a client certificate."""
     require("etcd")
-    (ca, cert), (port, peer_port) = certificates, free_ports(2)
+    (ca, cert), (port, peer_port) = certificates, reserved_ports(request, 2)
     url = f"https://127.0.0.1:{port}"
     command = ["etcd", f"--data-dir={tmp_path}/etcd", "--client-cert-auth"]
     command += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]

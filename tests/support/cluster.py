@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +9,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
+from support.ports import reserved_ports
 from support.process import BrokerProcess
 from support.waiting import wait_until
 
@@ -26,19 +26,11 @@ def require(*programs):
             lacking(program)
 
 
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
-
-
 class EtcdProcess:
     def __init__(self, folder):
         require("etcd")
         self.folder = folder
-        self.url, self.peer_url = (f"http://127.0.0.1:{port}" for port in free_ports(2))
+        self.url, self.peer_url = (f"http://127.0.0.1:{port}" for port in reserved_ports(self, 2))
         self.process = None
 
     def start(self):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.ports import reserved_ports
+
 COMMAND = [sys.executable, "-P", "-m", "management"]
 
 
@@ -19,7 +21,8 @@ class BrokerProcess:
         self.options = [str(option) for option in options]
         self.env = env or {}
         self.command = COMMAND
-        self.port = self.http_port = self.tls_port = 0
+        self.port, self.http_port = reserved_ports(self, 2)
+        self.tls_port = 0
         self.banner = ""
         self.process = None
 

@@ -10,7 +10,6 @@ import secrets
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from amqp_server.testing.process import reserve_port
 from management.cli.configuration import ENV_PREFIX
 
 Child = subprocess.Popen[bytes]
@@ -30,14 +30,6 @@ _STOP_S = 20
 
 class DevError(Exception):
     pass
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def _spawn(command: list[str], log_path: Path) -> Child:
@@ -65,13 +57,13 @@ def _stop(children: dict[str, Child]) -> None:
 
 
 class _DevCluster:
-    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, etcd_ports: list[int], say: Callable[[str], None]) -> None:
         self.etcd: dict[str, Child] = {}
         self.nodes: dict[str, Child] = {}
         self.is_stopping = False
         self._folder = folder
         self._say = say
-        self._etcd_url, self._peer_url = (f"http://127.0.0.1:{port}" for port in _free_ports(2))
+        self._etcd_url, self._peer_url = (f"http://127.0.0.1:{port}" for port in etcd_ports)
         self._secret = secrets.token_hex(16)
 
     def _log(self, name: str) -> Path:
@@ -153,7 +145,8 @@ def run_cluster(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="amqp-dev-"))
         )
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        cluster = _DevCluster(folder.absolute(), say)
+        etcd_ports = [stack.enter_context(reserve_port()).getsockname()[1] for _ in range(2)]
+        cluster = _DevCluster(folder.absolute(), etcd_ports, say)
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             signal.signal(number, lambda *_: setattr(cluster, "is_stopping", True))
         stack.callback(_stop, cluster.etcd)

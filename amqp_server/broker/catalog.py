@@ -94,11 +94,9 @@ class Catalog:
         self.scheduler.after_sync(position, Call(lambda: answer.give(value)))
         return answer
 
-    def unsynced(self, change: Answer) -> Answer:
-        """A change that no one will be told of needn't wait, and so shares a sync with the next."""
-        if self.is_shared or self.store.journal.is_congested():
-            return change
-        return given(change.value)
+    def may_share_syncs(self) -> bool:
+        """Whether a change's answer has its value already, and the next change may follow it."""
+        return not self.is_shared and not self.store.journal.is_congested()
 
     def all_synced(self, value: object = None) -> Answer:
         return self.synced(self.store.journal.position(), value)

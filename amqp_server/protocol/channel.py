@@ -2,7 +2,8 @@
 
 A channel *waits* for a sync or another node before some replies, for an alarm to lift before a
 publish, for the output to drain before a get, and for the next turn after its share of this one.
-Its later frames are held meanwhile, and other channels go on.
+Its later frames are held meanwhile, and other channels go on. Changes with `nowait` in a row share
+a sync, for which the next method waits.
 
 It is *closing* from our channel.close to the client's close-ok, and discards frames till then.
 So it does with those behind the client's own close, which another of its threads may have sent.
@@ -17,12 +18,12 @@ from typing import TYPE_CHECKING, Any, Final
 
 from pamqp import commands
 
-from amqp_server.broker.answers import Answer
+from amqp_server.broker.answers import Answer, given
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.scheduler import Job, Scheduler
 from amqp_server.broker.session import Session
 from amqp_server.protocol.deliveries import Deliveries
-from amqp_server.protocol.handlers import HANDLERS
+from amqp_server.protocol.handlers import HANDLERS, is_nowait_change
 from amqp_server.protocol.publishing import Publishing
 from amqp_server.protocol.share import METHOD_COST
 from amqp_server.protocol.transaction import Transaction
@@ -85,6 +86,7 @@ class Channel(Job):
         self._lets_acks_pass = False
         self._catalog = session.broker.catalog
         self._awaited: _Wait | None = None
+        self._unsynced: Answer | None = None  # the last of a row of changes with `nowait`
         self._held: deque[tuple[int, bytes]] = deque()
         self.publishing = Publishing(self)
         self.deliveries = Deliveries(self)
@@ -112,6 +114,12 @@ class Channel(Job):
         index = self.connection.method_index = read_index(data, at, end)
         if self.publishing.expects_content:
             raise self.publishing.interrupted()
+        if self._unsynced is not None and not is_nowait_change(index, data[at + 4 : end]):
+            unsynced, self._unsynced = self._unsynced, None
+            if not unsynced.is_ready:
+                self._put_off(data[at:end])
+                self.reply_after(unsynced, None)
+                return
         if index == PUBLISH:
             if self.session.broker.alarms.is_raised:
                 self._block(data[at:end])
@@ -181,6 +189,13 @@ class Channel(Job):
     def change(self, action: Callable[[], object]) -> Answer:
         """Change definitions, unless the channel has ended by the time that can be done."""
         return self._catalog.change(lambda: None if self.is_closing else action())
+
+    def unless_nowait(self, change: Answer, nowait: bool) -> Answer:
+        """What the method that made `change` must wait for."""
+        if not nowait or change.is_ready or not self._catalog.may_share_syncs():
+            return change
+        self._unsynced = change
+        return given(change.value)
 
     def spend(self, cost: int) -> None:
         connection = self.connection

@@ -6,6 +6,7 @@ from pamqp.commands import Basic, Channel, Confirm, Exchange, Queue, Tx
 
 from amqp_server.protocol import basic_methods, mode_methods, topology_methods
 from amqp_server.wire import access_class
+from amqp_server.wire.methods import has_nowait
 
 HANDLERS: dict[int, Callable[..., None]] = {
     access_class.Request.index: mode_methods.request_access,
@@ -30,3 +31,16 @@ HANDLERS: dict[int, Callable[..., None]] = {
     Basic.Recover.index: basic_methods.recover,
     Basic.RecoverAsync.index: basic_methods.recover_async,
 }
+_CHANGES = {
+    Exchange.Declare.index,
+    Exchange.Delete.index,
+    Exchange.Bind.index,
+    Exchange.Unbind.index,
+    Queue.Declare.index,
+    Queue.Bind.index,
+    Queue.Delete.index,
+}
+
+
+def is_nowait_change(index: int, arguments: bytes) -> bool:
+    return index in _CHANGES and has_nowait(index, arguments)

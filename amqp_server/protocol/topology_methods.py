@@ -26,13 +26,9 @@ def _payload(nowait: bool, method: type[base.Frame], *values: object) -> bytes |
     return None if nowait else encode_method(method, *values)
 
 
-def _awaited(channel: Channel, change: Answer, nowait: bool) -> Answer:
-    return channel.session.broker.catalog.unsynced(change) if nowait else change
-
-
 def _change(channel: Channel, action: Callable[[], object], reply: bytes | None) -> None:
     """Even a change that changes nothing waits, since another client may just have made it."""
-    channel.reply_after(_awaited(channel, channel.change(action), reply is None), reply)
+    channel.reply_after(channel.unless_nowait(channel.change(action), reply is None), reply)
 
 
 def queue_name(channel: Channel, name: str) -> str:
@@ -112,7 +108,7 @@ def declare_queue(
         channel.last_queue = queue.name
         _reply_with(channel, queue.status(), nowait, Queue.DeclareOk, queue.name)
 
-    channel.wait_for(_awaited(channel, channel.change(declare), nowait), report)
+    channel.wait_for(channel.unless_nowait(channel.change(declare), nowait), report)
 
 
 def _reply_with(
@@ -160,4 +156,4 @@ def delete_queue(
         channel.reply(_payload(nowait, Queue.DeleteOk, count))
         channel.deliveries.send_cancels()
 
-    channel.wait_for(_awaited(channel, removed, nowait), report)
+    channel.wait_for(channel.unless_nowait(removed, nowait), report)

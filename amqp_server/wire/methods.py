@@ -36,6 +36,7 @@ class Layout:
         self.arguments: list[tuple[str, str]] = [
             (name, method.amqp_type(name)) for name in method.attributes()
         ]
+        self.names: list[str] = [name for name, _ in self.arguments if name not in _RESERVED]
 
 
 _OBSOLETE: Final[list[type[base.Frame]]] = [access_class.Request, access_class.RequestOk]
@@ -73,6 +74,11 @@ def decode_arguments(index: int, data: bytes) -> list[object]:
     if at != len(data):
         raise malformed(f"{layout.name} should have {at} bytes of arguments, not {len(data)}")
     return values
+
+
+def has_nowait(index: int, data: bytes) -> bool:
+    """For a method that has that flag."""
+    return decode_arguments(index, data)[_layout(index).names.index("nowait")] is True
 
 
 def _decode(kind: str, data: bytes, at: int, ignored: bool) -> tuple[int, object]:

@@ -201,3 +201,32 @@ def test_a_failed_sync_confirms_nothing_and_stops_the_broker(start_broker, fault
     assert publisher.frames_until_hang_up() == []
     assert broker.process.wait(30) == 1
     assert "cannot sync" in broker.log
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        spec.Queue.Declare(queue="new", durable=True, nowait=True),
+        spec.Queue.Bind(0, "q", "amq.direct", "key", True),
+        spec.Queue.Delete(queue="q", nowait=True),
+        spec.Exchange.Declare(exchange="new", durable=True, nowait=True),
+    ],
+    ids=lambda method: method.NAME,
+)
+@pytest.mark.parametrize(
+    "request_frames",
+    [
+        message_frames("nowhere", b"transient"),
+        method_frame(spec.Basic.Qos()),
+        method_frame(spec.Basic.Consume(queue="q")),
+        method_frame(spec.Queue.Declare(queue="absent", passive=True)),
+    ],
+    ids=["publish", "qos", "consume", "passive"],
+)
+def test_no_reply_overtakes_the_sync_of_a_change_with_nowait(
+    start_broker, faults, connect, change, request_frames
+):
+    client = with_confirms(connect(start_broker(env=faults.env)))
+    faults.fail_syncs()
+    client.write(method_frame(change), request_frames)
+    assert client.frames_until_hang_up() == []

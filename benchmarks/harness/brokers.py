@@ -5,6 +5,7 @@ import secrets
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -191,6 +192,7 @@ class _RabbitNode:
 @contextmanager
 def rabbitmq_nodes(count):
     """They have an Erlang port mapper of their own, so no other node on the machine meets them."""
+    subprocess.run([ROOT / ".ci/rabbitmq", "--install"], stdout=sys.stderr, check=True)
     with _workplace() as (folder, stack):
         mapper_port, *ports = reserved_ports(stack, 1 + 3 * count)
         stack.callback(_stop_port_mapper, mapper_port)

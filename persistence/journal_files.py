@@ -70,7 +70,7 @@ def find_batches(salt: int, file_number: int, data: bytes) -> Iterator[Found]:
 
 
 def _write_in_steps(file: File, offset: int, parts: list[bytes]) -> None:
-    """The disk starts on each step while the next is being copied, which shortens the sync."""
+    """The disk starts on some parts while the next are being copied, which shortens the sync."""
     first = size_bytes = 0
     for at, part in enumerate(parts):
         if size_bytes >= _STEP_BYTES:

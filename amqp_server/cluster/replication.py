@@ -164,8 +164,9 @@ class Leader:
     def on_holding(
         self, disk: str, number: int, index: int, total_bytes: int, is_complete: bool
     ) -> None:
+        """The answer to a batch that needed no sync can overtake that to an earlier one."""
         session = self.sessions.get(disk)
-        if session is None or session.number != number:
+        if session is None or session.number != number or total_bytes < session.held_bytes:
             return
         session.held_bytes, session.is_complete, session.silent_ticks = total_bytes, is_complete, 0
         if is_complete or session.is_gapless:

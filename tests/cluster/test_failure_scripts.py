@@ -7,7 +7,7 @@ import pytest
 from cluster.simulation.world import QUORUM, World, mirrored
 
 from amqp_server.cluster.placement import Suspect, evidently_gone
-from amqp_server.cluster.replication import GRACE_TICKS, STRANDED_TICKS
+from amqp_server.cluster.replication import GRACE_TICKS, STALL_TICKS, STRANDED_TICKS
 
 
 def holds(node, message):
@@ -278,3 +278,19 @@ def test_a_quorum_leader_that_reaches_no_other_node_gives_way():
     confirmed(world, leader)
     assert holds(b, message)
     assert holds(c, message)
+
+
+def test_a_mirror_whose_answers_overtake_each_other_stays_in_sync():
+    world, a, b, _ = started(mirrored("nodes", ["a", "b"]))
+    messages = [world.publish(a), world.publish(a, is_persistent=False)]
+    world.flow([b])
+    answers = a.links["b"].inboxes["a"]
+    assert len(answers) == 2
+    answers.reverse()
+    while answers:
+        a.receive("b")
+    world.flow()
+    assert all(is_confirmed(world, message) for message in messages)
+    before = world.placement
+    world.run(STALL_TICKS + 4)
+    assert world.placement == before

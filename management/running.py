@@ -1,8 +1,10 @@
 """Run a node and its HTTP API in this process, from the banner to a signal."""
 
 import logging
+import os
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -46,6 +48,16 @@ def run_server(settings: Settings) -> None:
         errors.append(_first(group))
     if errors:
         raise errors[0]
+    _discard_unwritable_output()
+
+
+def _discard_unwritable_output() -> None:
+    """Python would turn a clean exit into status 120 over text for a terminal that has gone."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _first(group: BaseException) -> BaseException:
@@ -91,14 +103,16 @@ async def _open(node: Node) -> None:
         await _import_into_cluster(node)
     with trio.move_on_after(_FIRST_SYNC_S):  # a first user must outlast a kill from here on
         await node.act(lambda: None)
-    print(_banner(node), flush=True)
+    with suppress(OSError):  # the terminal may have gone, which is no reason to stop serving
+        print(_banner(node), flush=True)
     await HttpListeners(node).run()
 
 
 async def _serve(node: Node) -> None:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with running(node, partial(_open, node)):
-            await anext(signals)
+            while await anext(signals) == signal.SIGHUP:
+                log.info("got SIGHUP, and carrying on; SIGTERM stops the broker")
         with trio.move_on_after(0.001):  # Trio would raise again any that came while stopping
             async for _ in signals:
                 pass

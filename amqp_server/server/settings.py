@@ -48,3 +48,4 @@ class Settings:
     cluster_secret: str | None = field(default=None, repr=False)
     cluster_secret_file: Path | None = None
     cluster_tls: bool = False
+    cluster_lease: int = 3  # seconds

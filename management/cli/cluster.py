@@ -9,6 +9,7 @@ import click
 
 from management.cli import options
 from management.cli.connecting import Exit, Failure, with_api
+from management.cli.empty_values import NonEmptyPath
 from management.cli.output import Columns, Item, counted, print_json, progress, say, show
 from management.client import ApiClient, api_path
 
@@ -64,9 +65,7 @@ def cluster() -> None:
     "--port", type=click.IntRange(0, 65000), default=5672, help="For AMQP.  [default: 5672]"
 )
 @click.option("--http-port", type=click.IntRange(0, 65000), default=15672, help="[default: 15672]")
-@click.option(
-    "--data-dir", type=click.Path(file_okay=False, path_type=Path), help="Keep data here."
-)
+@click.option("--data-dir", type=NonEmptyPath(file_okay=False), help="Keep data here.")
 def dev(nodes: int, port: int, http_port: int, data_dir: Path | None) -> None:
     """Run etcd and several nodes on this machine, until Ctrl-C.
 

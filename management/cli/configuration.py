@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from management.cli.empty_values import IS_EMPTY, NonEmptyPath, refuse_empty
+
 ENV_PREFIX = "AMQP_SERVER"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
@@ -49,6 +51,8 @@ def _read(path: Path) -> dict[str, Any]:
 def _convert(ctx: click.Context, option: click.Parameter, path: Path, key: str, value: Any) -> Any:
     if isinstance(value, dict | list):
         raise ConfigError(f"{path}: '{key}' takes a single value")
+    if value == "":
+        raise ConfigError(f"{path}: invalid value for '{key}': {IS_EMPTY}")
     if isinstance(option.type, click.Path):
         value = path.parent / Path(str(value)).expanduser()
     try:
@@ -87,7 +91,8 @@ def _check_environment(ctx: click.Context) -> None:
                 )
 
 
-def _on_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
+def _on_config(ctx: click.Context, param: click.Parameter, path: Path | None) -> None:
+    refuse_empty(ctx, param, path)
     _check_environment(ctx)
     if path is not None:
         _load_file(ctx, path)
@@ -95,7 +100,7 @@ def _on_config(ctx: click.Context, _: click.Parameter, path: Path | None) -> Non
 
 config_option = click.option(
     "--config",
-    type=click.Path(path_type=Path),
+    type=NonEmptyPath(),
     is_eager=True,
     expose_value=False,
     callback=_on_config,

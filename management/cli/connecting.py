@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from management.cli.empty_values import NonEmptyPath, refuse_empty
 from management.client import DEFAULT_URL, ApiClient, BadAddress, Refused, Unreachable
 from management.text import printable
 
@@ -38,13 +39,15 @@ url_option = click.option(
     "--url",
     default=DEFAULT_URL,
     envvar=URL_VARIABLE,
+    callback=refuse_empty,
     metavar="URL",
     help=f"The HTTP API, as http://USER:PASSWORD@HOST:PORT.  [env: {URL_VARIABLE}]",
 )
 ca_option = click.option(
     "--ca-file",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=NonEmptyPath(dir_okay=False),
     envvar="AMQP_SERVER_CA_FILE",
+    callback=refuse_empty,
     help="The CA to trust for https.  [env: AMQP_SERVER_CA_FILE]",
 )
 

@@ -12,6 +12,7 @@ import platformdirs
 from amqp_server.broker.salvage import backlog_owners, salvage
 from amqp_server.server.listeners import raise_descriptor_limit
 from management.cli.configuration import ENV_PREFIX
+from management.cli.empty_values import NonEmptyPath, refuse_empty
 from management.text import printable
 from persistence.backup import back_up
 from persistence.disk import Directory
@@ -20,7 +21,8 @@ from persistence.inspection import Inspection
 
 _data_dir_option = click.option(
     "--data-dir",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=NonEmptyPath(exists=True, file_okay=False),
+    callback=refuse_empty,
     default=lambda: platformdirs.user_data_path("amqp-server"),
     envvar=f"{ENV_PREFIX}_DATA_DIR",
     help="[default: your user data directory]",
@@ -89,7 +91,7 @@ def repair(data_dir: Path) -> None:
 
 @data.command()
 @_data_dir_option
-@click.argument("target", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("target", type=NonEmptyPath(file_okay=False))
 def backup(data_dir: Path, target: Path) -> None:
     """Copy the data of a running or stopped broker to TARGET, a new or empty directory.
 

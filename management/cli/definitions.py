@@ -10,13 +10,14 @@ import click
 from amqp_server.wire.errors import AmqpError
 from management.cli import options
 from management.cli.connecting import Failure, with_api
+from management.cli.empty_values import NonEmptyPath
 from management.cli.options import call, within
 from management.cli.output import Item, print_json, progress, say
 from management.client import ApiClient, Refused, api_path
 from management.definitions.fields import parse_object
 
 _STANDARD = Path("-")
-_FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+_FILE = NonEmptyPath(dir_okay=False, allow_dash=True)
 
 
 def _save(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """The root command. A subcommand's module loads only when it is used, to keep the start quick."""
 
 import pkgutil
+import signal
 
 import click
 
@@ -39,6 +40,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        if cmd_name == "serve":  # before its imports, so that a starting broker survives it too
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         module, _ = COMMANDS[cmd_name]
         command: click.Command = pkgutil.resolve_name(f"management.cli.{module}:{cmd_name}")
         return command

@@ -12,6 +12,7 @@ from management.cli.backlogs import carry, consumed, fetched
 from management.cli.connecting import Exit, Failure, connect, explain, with_api
 from management.cli.definitions import send_definitions
 from management.cli.draining import opened
+from management.cli.empty_values import NonEmptyPath
 from management.cli.options import call, fetch, fetch_overview, located
 from management.cli.output import Item, counted, progress, say
 from management.client import ApiClient, Refused, Unreachable, api_path
@@ -106,7 +107,7 @@ def _move_messages(
     metavar="URL",
     help="RabbitMQ's HTTP API, as http://USER:PASSWORD@HOST:15672.  [env: AMQP_SERVER_FROM_URL]",
 )
-@click.option("--from-ca-file", type=click.Path(dir_okay=False, path_type=Path), help="Its CA.")
+@click.option("--from-ca-file", type=NonEmptyPath(dir_okay=False), help="Its CA.")
 @click.option(
     "--amqp-port",
     type=click.IntRange(1, 65535),

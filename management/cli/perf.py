@@ -10,6 +10,7 @@ import click
 
 from amqp_server.wire.errors import AmqpError
 from management.cli.connecting import Exit, Failure
+from management.cli.empty_values import NonEmptyPath
 from management.cli.options import Seconds, json_option, pairs_option
 from management.cli.output import counted, print_json, say
 from management.perf.errors import Closed, LoadError
@@ -72,7 +73,7 @@ def _setting(
 @_setting("-z --duration", _SECONDS, "Seconds to publish for.", "duration_s")
 @_setting("-n --count", _NATURAL, "Unless 0, publish N messages, however long that takes.")
 @_setting("--timeout", _SECONDS, "Seconds of silence after which to give up.", "timeout_s")
-@click.option("--ca-file", type=click.Path(path_type=Path), help="The CA to trust for amqps.")
+@click.option("--ca-file", type=NonEmptyPath(), help="The CA to trust for amqps.")
 @json_option
 def perf(url: str, ca_file: Path | None, as_json: bool, **settings: Any) -> None:
     """Put load on any AMQP 0-9-1 broker, and show rates and latency.

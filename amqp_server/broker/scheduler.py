@@ -27,10 +27,8 @@ class Job:
         raise NotImplementedError
 
 
-def _run(jobs: list[Job]) -> None:
-    for job in jobs:
-        job.is_scheduled = False
-        job.run()
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Call(Job):
@@ -81,6 +79,7 @@ class Scheduler:
         self.chore_bytes = 0  # of the messages that have died or been let go in this turn
         self.lead_ms = 0  # over the wall clock, once that has been stepped
         self.journal = journal
+        self.on_bug: Callable[[Exception], None] = _raise  # a server ends its process instead
         self._jobs: list[Job] = []
         self._input_jobs: list[Job] = []
         self._timers: dict[int, Timer] = {}
@@ -102,14 +101,23 @@ class Scheduler:
         """Finish what the input so far has set off: deliveries, dead letters, confirms."""
         while self._jobs:
             jobs, self._jobs = self._jobs, []
-            _run(jobs)
+            self._run(jobs)
 
     def run_jobs(self) -> None:
         self.settle()
         while self._input_jobs:
             jobs, self._input_jobs = self._input_jobs, []
-            _run(jobs)
+            self._run(jobs)
             self.settle()
+
+    def _run(self, jobs: list[Job]) -> None:
+        """A job's error, of whatever kind, must not pass for one of the caller's own."""
+        try:
+            for job in jobs:
+                job.is_scheduled = False
+                job.run()
+        except Exception as error:
+            self.on_bug(error)
 
     def after_sync(self, position: int, job: Job) -> None:
         """Schedule `job` once the journal is safe up to `position`."""

@@ -6,6 +6,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -30,6 +31,7 @@ from amqp_server.cluster.stamps import Stamps
 from amqp_server.cluster.steward import Steward
 from amqp_server.cluster.suspicion import Suspicion
 from amqp_server.cluster.view import View
+from amqp_server.server.halt import describe_bug
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
 
 if TYPE_CHECKING:
@@ -195,10 +197,11 @@ class Cluster:
                 raise ChannelError(
                     ReplyCode.RESOURCE_ERROR, f"node {self.options.name} is starting"
                 )
-            answer.give(await self.services[topic](payload))
+            outcome = partial(answer.give, await self.services[topic](payload))
         except AmqpError as error:
-            answer.fail(error)
-        except Exception:
-            log.exception("internal error in '%s' for another node", topic)
-            answer.fail(ChannelError(ReplyCode.INTERNAL_ERROR, "see the other node's log"))
-        self.node.loop.mailbox.ring()
+            outcome = partial(answer.fail, error)
+        except Exception as error:  # it was only reading, or `Node.now` would have halted
+            log.error("a bug in '%s' for another node: %s", topic, "\n".join(describe_bug(error)))
+            failure = ChannelError(ReplyCode.INTERNAL_ERROR, "see the other node's log")
+            outcome = partial(answer.fail, failure)
+        self.node.now(outcome)

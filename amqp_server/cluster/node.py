@@ -20,6 +20,7 @@ from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.queue import ClusterQueue
 from amqp_server.cluster.view import RETRY_S
 from amqp_server.server.clock import Clock
+from amqp_server.server.halt import halting_on_bugs
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import CLUSTER_KEY, Node
 from amqp_server.server.settings import Settings, StartupError
@@ -27,6 +28,7 @@ from amqp_server.server.turning import turn_until
 from amqp_server.wire.errors import (
     AmqpError,
     ChannelError,
+    ExpectedError,
     ReplyCode,
     not_found,
     precondition_failed,
@@ -61,7 +63,6 @@ class ClusterNode(Node):
         super().__init__(settings, disk, ports, clock)
         self._identity: dict[str, Any] = self.broker.store.definition(CLUSTER_KEY) or {}
         self.cluster = Cluster(self, options, self._identity.get("disk") or secrets.token_hex(8))
-        self._is_broken = False  # by a bug, after which its state must not be saved
         self._ready = trio.Event()
         self._tasks = trio.CancelScope(shield=True)
 
@@ -76,12 +77,12 @@ class ClusterNode(Node):
         await self._ready.wait()
 
     async def change(self, action: Callable[[], Result]) -> Result:
-        failures: list[Exception] = []
+        failures: list[ExpectedError] = []
 
         def attempt() -> Result | None:
             try:
                 return action()
-            except Exception as error:  # for the caller, whatever it is
+            except ExpectedError as error:  # for the caller, and not for the lock's task
                 failures.append(error)
                 return None
 
@@ -100,16 +101,12 @@ class ClusterNode(Node):
 
     async def _take_part(self) -> None:
         """Outlasts the node's cancellation, since handing over needs etcd and the links."""
-        with self._tasks:
-            try:
-                async with trio.open_nursery() as nursery:
-                    await self._join(nursery)
-                    nursery.start_soon(self.cluster.janitor.run)
-                    self.now(self.listen)
-                    self._ready.set()
-            except BaseExceptionGroup as group:
-                self._is_broken = group.split((StartupError, trio.Cancelled))[1] is not None
-                raise
+        with self._tasks, halting_on_bugs(StartupError):
+            async with trio.open_nursery() as nursery:
+                await self._join(nursery)
+                nursery.start_soon(self.cluster.janitor.run)
+                self.now(self.listen)
+                self._ready.set()
 
     # Joining
 
@@ -280,8 +277,6 @@ class ClusterNode(Node):
         return lost
 
     async def _stop(self) -> None:
-        if self._is_broken:
-            return
         if self._ready.is_set() and self.cluster.members.has_lease():
             await self._turn_while(self._hand_over)
         await super()._stop()

@@ -250,6 +250,8 @@ class Channel(Job):
                 awaited.then(awaited.answer.result())
             except ChannelError as error:
                 self.fail(error, awaited.method_index)
+            except FatalError as error:
+                self.connection.fail(error)
         while self._held and not self.is_waiting:
             kind, payload = self._take_held()
             self.connection.on_frame(kind, self.number, payload, 0, len(payload))

@@ -133,9 +133,6 @@ class Connection:
                 self._on_own_frame(kind, number, data, at, end)
         except FatalError as error:
             self.fail(error)
-        except Exception:
-            log.exception("internal error on the connection from %s", self.peer.describe())
-            self.fail(FatalError(ReplyCode.INTERNAL_ERROR, "see the broker's log"))
 
     def awaits_body(self, number: int, size_bytes: int) -> bool:
         """Whether that channel would take so much more of a body now."""

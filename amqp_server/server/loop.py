@@ -146,6 +146,13 @@ class Loop:
 
     def turn(self, wait_s: float) -> bool:
         """Say whether any descriptor was served."""
+        try:
+            return self._turn(wait_s)
+        except Exception as error:
+            self.scheduler.on_bug(error)
+            raise
+
+    def _turn(self, wait_s: float) -> bool:
         scheduler = self.scheduler
         ready = self._wait(wait_s)
         scheduler.now_ms = self.clock.now_ms()

@@ -14,6 +14,7 @@ from amqp_server.broker.users import User
 from amqp_server.protocol.connection import Connection
 from amqp_server.server import loop as loop_module
 from amqp_server.server.clock import Clock, StepWatch
+from amqp_server.server.halt import halt, halting_on_bugs
 from amqp_server.server.heap import tune_heap
 from amqp_server.server.listeners import Links, Listener, Port
 from amqp_server.server.log_limit import limit_logging
@@ -23,6 +24,7 @@ from amqp_server.server.settings import Settings
 from amqp_server.server.storage import Storage
 from amqp_server.server.turning import turn_until
 from amqp_server.server.worker import Worker
+from amqp_server.wire.errors import ExpectedError
 from persistence.disk import Disk
 from persistence.errors import StorageError
 from persistence.pager import BUDGET_BYTES
@@ -54,6 +56,7 @@ class Node:
         clock.resume(store)
         self.broker = self._restore(store, clock.now_ms(), first_user)
         self.broker.max_message_bytes = settings.max_message_size
+        self.broker.scheduler.on_bug = halt
         self.loop = Loop(self.broker.scheduler, clock)
         self.storage = Storage(store, self.loop)
         self.loop.before_sending = self.storage.step
@@ -99,11 +102,12 @@ class Node:
         return result
 
     def now(self, action: Callable[[], Result]) -> Result:
-        """Call `action` as if within a turn."""
+        """Call `action` as if within a turn. Any error but an `ExpectedError` ends the process."""
         scheduler = self.broker.scheduler
         scheduler.now_ms = self.loop.clock.now_ms()
         try:
-            return action()
+            with halting_on_bugs(ExpectedError):
+                return action()
         finally:
             scheduler.settle()
             self.loop.mailbox.ring()
@@ -131,12 +135,12 @@ class Node:
     async def run(self) -> None:
         """Serve until cancelled, then close the connections and save the exact state.
 
-        A failed sync or a broken invariant is raised at once, and nothing more is confirmed.
+        So a task that crashes must halt the process before it can cancel this one.
         """
         try:
             await turn_until(self.loop, lambda: False)
         except trio.Cancelled:
-            with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True), halting_on_bugs():
                 await self._stop()
             raise
 

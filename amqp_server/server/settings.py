@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from amqp_server.broker.broker import MAX_MESSAGE_BYTES
+from amqp_server.wire.errors import ExpectedError
 
 DEFAULT_PORTS = {"amqp": 5672, "amqps": 5671, "http": 15672, "https": 15671, "cluster": 25672}
 
 
-class StartupError(Exception):
+class StartupError(ExpectedError):
     """The server can't start. The message is one line that says why."""
 
 

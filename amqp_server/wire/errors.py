@@ -22,7 +22,11 @@ class ReplyCode(IntEnum):
     INTERNAL_ERROR = 541
 
 
-class AmqpError(Exception):
+class ExpectedError(Exception):
+    """A refusal, raised while all state is whole. Any other exception is a bug of ours."""
+
+
+class AmqpError(ExpectedError):
     """The type says how much closes, the code is for programs, the detail for a person."""
 
     def __init__(self, code: ReplyCode, detail: str) -> None:

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import logging
 import pkgutil
-import traceback
 from functools import partial
 
 from starlette.exceptions import HTTPException
@@ -14,6 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from amqp_server.broker.users import User
+from amqp_server.server.halt import describe_bug
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import AmqpError
 from management.api import routes
@@ -79,9 +79,8 @@ class App:
             response = _refuse(from_amqp(error))
         except ClientDisconnect:
             response = Response(status_code=400)
-        except Exception as error:  # its text may quote the request, and so a password
-            where = "".join(traceback.format_tb(error.__traceback__))
-            log.error("%s in %s. Traceback: %s", type(error).__name__, endpoint.paths[0], where)
+        except Exception as error:  # it was only reading, or `Node.now` would have halted
+            log.error("a bug in %s: %s", endpoint.paths[0], "\n".join(describe_bug(error)))
             response = _refuse(Refusal(500, "internal_error", "a bug; see the broker's log"))
         response.headers["cache-control"] = "no-store"
         response.headers["x-content-type-options"] = "nosniff"

@@ -1,11 +1,11 @@
 """Refusals, with RabbitMQ's statuses and JSON."""
 
-from amqp_server.wire.errors import AmqpError, ReplyCode
+from amqp_server.wire.errors import AmqpError, ExpectedError, ReplyCode
 
 CUT_OFF = "this node is cut off from etcd and from part of the cluster"
 
 
-class Refusal(Exception):
+class Refusal(ExpectedError):
     def __init__(self, status: int, error: str, reason: str, **more: object) -> None:
         super().__init__(reason)
         self.status = status

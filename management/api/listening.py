@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
+from amqp_server.server.halt import halting_on_bugs
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import Node
+from amqp_server.server.settings import StartupError
 from management.api.rates import Rates
 
 if TYPE_CHECKING:
@@ -26,10 +28,11 @@ async def running(node: Node, serve_api: Callable[[], Awaitable[None]]) -> Async
     """Run both for the block. The API ends first, so that no request acts on a stopped node."""
     async with trio.open_nursery() as outer:
         outer.start_soon(node.run)
-        async with trio.open_nursery() as inner:
-            inner.start_soon(serve_api)
-            yield
-            inner.cancel_scope.cancel()
+        with halting_on_bugs(StartupError):
+            async with trio.open_nursery() as inner:
+                inner.start_soon(serve_api)
+                yield
+                inner.cancel_scope.cancel()
         outer.cancel_scope.cancel()
 
 

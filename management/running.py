@@ -18,7 +18,7 @@ from amqp_server.server.settings import Settings, StartupError
 from management.api.listening import HttpListeners, running
 from management.text import printable
 from persistence.disk import Directory
-from persistence.errors import DamagedData, StorageError, SyncFailed
+from persistence.errors import DamagedData, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,6 @@ def run_server(settings: Settings) -> None:
     errors: list[BaseException] = []
     try:
         trio.run(_serve, node)
-    except* SyncFailed as group:
-        log.critical("stopping, so as to confirm nothing that may be lost: %s", _first(group))
-        sys.exit(1)
     except* StartupError as group:
         errors.append(_first(group))
     if errors:

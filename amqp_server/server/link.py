@@ -106,15 +106,13 @@ class Link(Watcher):
         """Return how many bytes came."""
         try:
             data: bytes = self._recv(self._read_bytes())
-            self._receive(data)
-            return len(data)
         except BlockingIOError:
-            pass
-        except ssl.SSLError as error:
-            self.connection.abort(f"TLS failed: {error.reason or error}")
+            return 0
         except OSError as error:
             self._lose(str(error.strerror))
-        return 0
+            return 0
+        self._receive(data)  # outside the `try`: an `OSError` in the broker is not the socket's
+        return len(data)
 
     def _receive(self, data: bytes) -> None:
         connection, tls = self.connection, self._tls
@@ -125,10 +123,14 @@ class Link(Watcher):
         elif connection.state != CLOSED:
             was_established = tls.is_established
             connection.touch()
-            plain = tls.decrypt(data)
-            if tls.is_established and not was_established:
-                connection.peer.tls_version = tls.version()
-                connection.peer.certificate_name = tls.certificate_name()
+            try:
+                plain = tls.decrypt(data)
+                if tls.is_established and not was_established:
+                    connection.peer.tls_version = tls.version()
+                    connection.peer.certificate_name = tls.certificate_name()
+            except ssl.SSLError as error:
+                connection.abort(f"TLS failed: {error.reason or error}")
+                return
             connection.receive(plain)
             if tls.has_ended:
                 connection.abort("the client ended TLS without connection.close")

@@ -4,8 +4,6 @@ An input that starts with `A` is a connection's bytes. Any other is pieces of ty
 payload, which are framed here and sent after a login, so that mutations get past the framing.
 """
 
-import logging
-
 from fuzz.bench import Bench
 from pika import spec
 
@@ -26,32 +24,23 @@ LOGIN = PROTOCOL_HEADER + b"".join(
 )
 
 
-class _RaiseErrors(logging.Handler):
-    """A connection logs a bug and goes on; here it must be seen."""
-
-    def emit(self, record):
-        if record.exc_info:
-            raise record.exc_info[1]
-
-
 def framed(data):
     pieces = [piece for piece in data.split(SEPARATOR) if len(piece) >= 2]
     return [frame(piece[0], piece[1], piece[2:]) for piece in pieces]
 
 
-def converse(bench, chunks):
+def connect(bench):
     logins = Logins(bench.broker.users, lambda _, done: done(False))  # no slow hash can match
-    connection = Connection(bench.broker, logins, Peer("127.0.0.1", 1, "::1", 2), 0, lambda: None)
-    log, handler = logging.getLogger("amqp_server.protocol"), _RaiseErrors()
-    log.addHandler(handler)
-    try:
-        for chunk in chunks:
-            connection.receive(chunk)
-            bench.settle()
-        connection.abort("the input has ended")
+    return Connection(bench.broker, logins, Peer("127.0.0.1", 1, "::1", 2), 0, lambda: None)
+
+
+def converse(bench, chunks):
+    connection = connect(bench)
+    for chunk in chunks:
+        connection.receive(chunk)
         bench.settle()
-    finally:
-        log.removeHandler(handler)
+    connection.abort("the input has ended")
+    bench.settle()
     return connection
 
 

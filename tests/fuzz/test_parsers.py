@@ -11,6 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from storage.simulation.disk import SimulatedDisk
 
+from amqp_server.broker.answers import Answer
+from amqp_server.protocol.connection import CLOSING, OPEN
+from amqp_server.wire.errors import not_allowed
 from amqp_server.wire.tables import Table
 from management.definitions.fields import parse_object
 from management.definitions.importing import Plan
@@ -87,3 +90,16 @@ def test_the_seeds_are_valid_so_that_mutations_start_from_deep_inside(caplog):
     assert [line for line in caplog.messages if "the input has ended" not in line] == []
     assert Plan(Bench().broker, parse_object(definitions.SEEDS[0])).problems == []
     assert len(Table(tables.SEEDS[1]).values) == 10
+
+
+def test_a_connection_error_that_comes_while_a_channel_waits_ends_only_that_connection():
+    bench, answer = Bench(), Answer()
+    waiting, other = frames.connect(bench), frames.connect(bench)
+    for connection in waiting, other:
+        connection.receive(frames.LOGIN)
+        bench.settle()
+    waiting.channels[1].reply_after(answer, None)
+    answer.fail(not_allowed("too late"))
+    bench.settle()
+    assert (waiting.state, other.state) == (CLOSING, OPEN)
+    assert b"NOT_ALLOWED - too late" in b"".join(waiting.output.peek())

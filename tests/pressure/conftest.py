@@ -1,8 +1,9 @@
-"""Faults to put a broker under: a small real disk, a stepped clock, a failing sync."""
+"""Faults to put a broker under: a small real disk, a stepped clock, a failing sync, a bug."""
 
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from support.load import LoadClient
 from support.process import BrokerProcess
+from support.waiting import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +49,13 @@ class Faults:
 
     def mend_syncs(self):
         (self._folder / "sync").unlink()
+
+    def plant_bug(self, broker, function, error=TypeError):
+        """Make the broker's next call of that uncompiled function raise."""
+        switch = self._folder / "bug"
+        switch.symlink_to(f"{function} {error.__name__}")
+        broker.process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: not switch.is_symlink())
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 """Python loads this into a broker that has this folder on PYTHONPATH. Files switch faults on."""
 
+import builtins
 import contextlib
 import errno
 import os
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -23,4 +26,17 @@ def _failing_sync(descriptor):
     _real_sync(descriptor)
 
 
+def _plant_bug(*_):
+    """The next call of the named Python function raises. It may come from compiled code."""
+    function, kind = os.readlink(_SWITCHES / "bug").split()
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == function:
+            raise getattr(builtins, kind)("planted")  # which also ends the watching
+
+    sys.setprofile(watch)
+    (_SWITCHES / "bug").unlink()
+
+
+signal.signal(signal.SIGUSR1, _plant_bug)
 time.time, os.fdatasync = _stepped_time, _failing_sync

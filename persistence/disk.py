@@ -10,6 +10,8 @@ from typing import Protocol
 
 from persistence.errors import StorageError, SyncFailed
 
+LOCK_NAME = "lock"
+_LOCKED = "it is locked by another amqp-server"
 _MAX_PARTS = 1024  # of one system call
 
 
@@ -148,25 +150,56 @@ def _make_directory(path: Path) -> None:
         os.close(descriptor)
 
 
+def _lock(descriptor: int) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StorageError(_LOCKED) from None
+
+
 class Directory:
-    """A real directory, created if need be and locked until `close` or the process's end."""
+    """A real directory, created if need be and locked until `close` or the process's end.
+
+    The lock is on the empty file `lock`, because NFS shows other hosts no lock on a directory.
+    That file is made just before the first change, so a directory that is only read, or is
+    refused, stays as it was. The directory itself is locked too, for releases without that file.
+    """
 
     def __init__(self, path: Path, lock: bool = True) -> None:
         """Without `lock`, it is only for reading what another process may be changing."""
         self.path = path
+        self._lock_file: int | None = None
         try:
             _make_directory(path)
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            if lock:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._descriptor)
-            raise StorageError("it is locked by another amqp-server") from None
         except FileExistsError:
             raise StorageError("it is not a directory") from None
-        if not os.access(path, os.W_OK):
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if not os.access(path, os.W_OK):
+                raise StorageError("it is not writable")
+            if lock:
+                _lock(self._descriptor)
+                with contextlib.suppress(FileNotFoundError):
+                    self._take_lock_file(0)
+        except (StorageError, OSError):
             self.close()
-            raise StorageError("it is not writable")
+            raise
+
+    def _take_lock_file(self, flags: int) -> None:
+        descriptor = os.open(self.path / LOCK_NAME, os.O_RDWR | flags, 0o600)  # NFS needs O_RDWR
+        try:
+            _lock(descriptor)
+        except (StorageError, OSError):
+            os.close(descriptor)
+            raise
+        self._lock_file = descriptor
+
+    def _before_change(self) -> None:
+        if self._lock_file is None:
+            try:
+                self._take_lock_file(os.O_CREAT | os.O_EXCL)
+            except FileExistsError:  # another host has come since, so what we read may be stale
+                raise StorageError(_LOCKED) from None
 
     def names(self) -> list[str]:
         return os.listdir(self.path)
@@ -178,19 +211,25 @@ class Directory:
         return _LocalFile(self.path / name, 0)
 
     def create(self, name: str) -> File:
+        self._before_change()
         return _LocalFile(self.path / name, os.O_CREAT | os.O_TRUNC)
 
     def rename(self, old: str, new: str) -> None:
+        self._before_change()
         (self.path / old).rename(self.path / new)
 
     def delete(self, name: str) -> None:
+        self._before_change()
         (self.path / name).unlink(missing_ok=True)
 
     def sync(self) -> None:
+        self._before_change()
         _sync(self._descriptor, self.path)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
     def close(self) -> None:
+        if self._lock_file is not None:
+            os.close(self._lock_file)
         os.close(self._descriptor)

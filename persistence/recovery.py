@@ -1,6 +1,7 @@
 """Open a data directory: read the snapshot, replay the journal after it, and tidy up.
 
     format           a line that names the format version, twice, so that damage isn't taken for one
+    lock             empty; see `disk.Directory`
     snapshot         see `snapshot`
     journal-N        see `journal_files`
     pages-N          see `page_files`

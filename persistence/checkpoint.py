@@ -19,7 +19,7 @@ from persistence.disk import numbered_name, numbers_named, replace_file, sync_fi
 from persistence.errors import DamagedData
 from persistence.page import Page
 from persistence.recovery import CLEAN_NAME
-from persistence.snapshot import Snapshot, pack_backlog, write_snapshot
+from persistence.snapshot import Snapshot, pack_backlog, vouch_for_due_times, write_snapshot
 from persistence.store import Store
 
 _STEP_PAGES = 500
@@ -102,6 +102,7 @@ class Checkpoint:
             store.packed_definitions.copy(),
             [pack_backlog(each, packer) for each in store.backlogs.values() if each.durable],
         )
+        vouch_for_due_times(self._snapshot)
         definitions_bytes = 64 * len(store.packed_definitions)
         self.snapshot_bytes = sum(map(len, self._snapshot.backlogs)) + definitions_bytes
 

@@ -44,6 +44,18 @@ class Extent:
 
 
 @mypyc_attr(acyclic=True)
+class Agenda:
+    """When the ready messages of a page fall due. `due` explains it, and can make it anew."""
+
+    def __init__(self, end: int) -> None:
+        self.entries: list[int] = []
+        self.end = end  # it covers the slots before this one
+        self.offered: list[int] = []  # the entries of the last answer, which may not have left
+        # An extent, the slots of it that were due, and its due time once those are gone.
+        self.picks: list[tuple[Extent, list[int], int]] = []
+
+
+@mypyc_attr(acyclic=True)
 class Page:
     def __init__(self, number: int, rank: int) -> None:
         self.number = number
@@ -58,8 +70,7 @@ class Page:
         self.due_ms = NEVER  # no ready message is due sooner
         self.last_due_ms = 0
         self.scattered = False  # its messages fall due out of order
-        self.agenda: list[int] | None = None  # see `due`
-        self.agenda_end = 0  # it covers the slots before this one
+        self.agenda: Agenda | None = None
         self.is_tail = False
         self.in_line = False  # in its backlog's heap of pages with ready messages
 
@@ -122,6 +133,13 @@ class Page:
         if self.live == self.count:
             return slots
         return slots - self.states.count(GONE, extent.first, extent.end)
+
+    def has_ready_on_disk(self, extent: Extent) -> bool:
+        """Whether a ready message of this extent is only on disk."""
+        for slot in range(max(extent.first, self.cursor), extent.end):
+            if self.states[slot] & READY and self.in_memory(slot) is None:
+                return True
+        return False
 
     def returns_of(self, slot: int) -> int:
         return 0 if self.returns is None else self.returns.get(slot, 0)

@@ -107,10 +107,11 @@ def load_snapshot(
     journal = Journal(saved.salt, saved.journal_file, saved.next_batch)
     store = Store(disk, journal, Pager(PageFiles(disk, page_file_bytes), budget_bytes))
     store.next_backlog = saved.next_backlog
+    due_times_hold = snapshot.pop_voucher(saved)
     store.packed_definitions = saved.definitions
     for packed in saved.backlogs:
         id, *fields = msgpack.unpackb(packed)
-        snapshot.restore_backlog(store.add_backlog(id, True), fields)
+        snapshot.restore_backlog(store.add_backlog(id, True), fields, due_times_hold)
     return store
 
 

@@ -6,6 +6,10 @@ it and it is small, so one damaged copy costs nothing.
     backlog   id, next page, durable bytes, received, acknowledged, pages
     page      number, rank, states, returns as [slot, count] pairs, scattered, extents
     extents   eight big-endian 64-bit integers each, in the order of `_pack_extents`
+
+The first release could store too late a due time for an extent of a scattered page. A snapshot
+whose due times hold says so in an extra definition, which that release ignores. Its value is the
+snapshot's `journal_file`, so it vouches for no later snapshot that merely carries it along.
 """
 
 from __future__ import annotations
@@ -28,6 +32,7 @@ log: Final = logging.getLogger(__name__)
 
 NAME: Final = "snapshot"
 _EXTENT_BYTES: Final = 64
+_DUE_TIMES_HOLD: Final[bytes] = msgpack.packb(["due times hold"])
 
 
 class Snapshot(NamedTuple):
@@ -37,6 +42,16 @@ class Snapshot(NamedTuple):
     next_backlog: int
     definitions: dict[bytes, bytes]
     backlogs: list[bytes]  # each from `pack_backlog`
+
+
+def vouch_for_due_times(snapshot: Snapshot) -> None:
+    snapshot.definitions[_DUE_TIMES_HOLD] = msgpack.packb(snapshot.journal_file)
+
+
+def pop_voucher(snapshot: Snapshot) -> bool:
+    """Whether its due times hold. Only true definitions are left in it."""
+    voucher = snapshot.definitions.pop(_DUE_TIMES_HOLD, None)
+    return voucher is not None and msgpack.unpackb(voucher) == snapshot.journal_file
 
 
 def _compress(snapshot: Snapshot) -> list[bytes]:
@@ -135,7 +150,7 @@ def _after_restart(state: int) -> int:
 _AFTER_RESTART: Final = bytes([_after_restart(state) for state in range(256)])
 
 
-def restore_backlog(backlog: Backlog, fields: list[Any]) -> None:
+def restore_backlog(backlog: Backlog, fields: list[Any], due_times_hold: bool) -> None:
     """Fill a new backlog from what follows the id in its packed form."""
     backlog.next_page, backlog.durable_bytes, backlog.received, backlog.acknowledged = fields[:4]
     backlog.ready_bytes = backlog.durable_bytes
@@ -144,6 +159,9 @@ def restore_backlog(backlog: Backlog, fields: list[Any]) -> None:
         _restore_page(page, states, extents)
         page.returns = dict(returns) if returns else None
         page.scattered = scattered
+        if scattered and not due_times_hold:
+            for extent in page.extents:
+                extent.due_ms = 0  # so it is read once, which finds the true time
         backlog.note_ready(page, page.live, 0)
         backlog.note_due(page, min([extent.due_ms for extent in page.extents]))
 

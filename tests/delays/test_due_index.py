@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from persistence.checkpoint import Checkpoint
+from persistence.checkpoint import Checkpoint, close_store
 from persistence.disk import Directory
 from persistence.due import due_messages
 from persistence.message import NEVER, Message
@@ -74,6 +74,33 @@ def test_exactly_the_due_messages_are_found_in_due_order(store, seed, spread_ms)
         for _, seq in expected:
             del ready[seq]
     assert total > 3000
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_message_is_stranded_or_listed_twice_whatever_leaves(store, seed):
+    """Large bodies cut answers short, the caller stops early, and the store is reopened."""
+    chance, backlog = random.Random(seed), store.open_backlog(True)
+    waiting, now_ms = {}, 0
+    for _ in range(400):
+        body = bytes(1_500_000 if chance.random() < 0.05 else 300)
+        due_ms = chance.randrange(1, 1000)
+        waiting[backlog.put(Message(b"", b"", body, 0), 0, True, due_ms)] = due_ms
+        store.pager.relieve()
+    while waiting:
+        now_ms += chance.choice([0, 0, 0, 200])
+        assert backlog.due_ms <= min(waiting.values())
+        answer = due_messages(backlog, now_ms)
+        assert len(set(answer)) == len(answer)
+        for seq in answer[: chance.choice([0, 3, 1000])]:
+            assert min(waiting.values()) == waiting.pop(seq) <= now_ms
+            body_bytes = len(backlog.read(seq).body)
+            backlog.take(seq, body_bytes)
+            backlog.remove(seq, body_bytes, False)
+        if chance.random() < 0.05:
+            close_store(store)
+            store = open_store(store.disk, budget_bytes=300_000, page_file_bytes=200_000)
+            backlog = store.backlogs[backlog.id]
+    store.pager.files.close()
 
 
 def test_a_damaged_extent_costs_only_its_own_messages(store, tmp_path):

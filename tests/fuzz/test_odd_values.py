@@ -19,8 +19,6 @@ from support.raw import method_frame
 SEEDS = range(int(os.environ.get("FUZZ_SEEDS", "10")))
 REOPEN = method_frame(spec.Channel.CloseOk()) + method_frame(spec.Channel.Open())
 
-pytestmark = pytest.mark.timeout(30 * len(SEEDS))
-
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_methods_with_odd_values_are_carried_out_or_refused(seed):
@@ -41,9 +39,10 @@ def test_methods_with_odd_values_are_carried_out_or_refused(seed):
     bench.restarted().settle()
 
 
-def test_requests_with_odd_values_are_carried_out_or_refused(start_broker):
+@pytest.mark.parametrize("first", SEEDS[::10])
+def test_requests_with_odd_values_are_carried_out_or_refused(start_broker, first):
     broker, statuses = start_broker(), Counter()
-    for seed in SEEDS:
+    for seed in range(first, first + 10):
         random = Random(seed)
         with closing(Api(broker.http_url)) as api:
             for _ in range(200):

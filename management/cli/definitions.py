@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from amqp_server.broker.passwords import SCRYPT
 from amqp_server.wire.errors import AmqpError
 from management.cli import options
 from management.cli.connecting import Failure, with_api
@@ -94,7 +95,24 @@ def import_definitions(
     api: ApiClient, file: Path, vhost: str | None, skip_unsupported: bool, as_json: bool
 ) -> None:
     """Apply an export, from this broker or RabbitMQ: all of it, or nothing. - reads stdin."""
-    send_definitions(api, _read(file), vhost, skip_unsupported, as_json)
+    document = _read(file)
+    if vhost is None:  # an import into one vhost has no users
+        _refuse_lockout(api, document)
+    send_definitions(api, document, vhost, skip_unsupported, as_json)
+
+
+def _refuse_lockout(api: ApiClient, document: Item) -> None:
+    users = document.get("users")
+    is_replaced = isinstance(users, list) and any(
+        isinstance(user, dict)
+        and (user.get("name"), user.get("hashing_algorithm")) == (api.user, SCRYPT)
+        for user in users
+    )
+    if is_replaced and not options.is_amqp_server(api):
+        raise Failure(
+            f"this would lock '{api.user}' out of {api.url}, which can't check an scrypt hash; "
+            "nothing was imported. Take that user out of the file"
+        )
 
 
 def send_definitions(

@@ -13,7 +13,8 @@ from management.cli.connecting import Exit, Failure, connect, explain, with_api
 from management.cli.definitions import send_definitions
 from management.cli.draining import opened
 from management.cli.empty_values import NonEmptyPath
-from management.cli.options import call, fetch, fetch_overview, located
+from management.cli.migration_plan import MigrationPlan
+from management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
 from management.cli.output import Item, counted, progress, say
 from management.client import ApiClient, Refused, Unreachable, api_path
 
@@ -44,12 +45,24 @@ def _only(document: Item, vhost: str) -> Item:
     return part
 
 
-def _without_user(document: Item, name: str) -> Item:
-    """Importing the user that we are logged in as could lock us out half way."""
-    users = [user for user in document["users"] if user["name"] != name]
-    if len(users) < len(document["users"]):
-        say(f"User '{name}' keeps the password and tags that it has here.", err=True)
-    return document | {"users": users}
+def _require_our_broker(api: ApiClient) -> None:
+    if not is_amqp_server(api):
+        raise Failure(
+            f"{api.url} is not an amqp-server, and this command only moves in to one; nothing "
+            "was changed. Are --from and --url the wrong way round?",
+            Exit.USAGE,
+        )
+
+
+def _plan(api: ApiClient, source: Item, overwrite: bool) -> Item:
+    with progress("Comparing"):
+        here = call(api, "GET", api_path("definitions"), f"HTTP API at {api.url}")
+    plan = MigrationPlan(source, here, api.user, overwrite)
+    for note in sorted(plan.notes):
+        say(note, err=True)
+    if plan.has_held_back:
+        say("To take the source's side in these, run this again with --overwrite.", err=True)
+    return plan.document
 
 
 def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue: Item) -> None:
@@ -117,6 +130,7 @@ def _move_messages(
 @options.vhost_filter
 @click.option("--messages", is_flag=True, help="Also move the messages, which leave RabbitMQ.")
 @click.option("--skip-unsupported", is_flag=True, help="Leave out what can't be honoured.")
+@click.option("--overwrite", is_flag=True, help="Undo changes made here since an earlier run.")
 @options.yes_option
 @with_api
 def migrate(
@@ -127,6 +141,7 @@ def migrate(
     vhost: str | None,
     messages: bool,
     skip_unsupported: bool,
+    overwrite: bool,
     yes: bool,
 ) -> None:
     """Copy the definitions of a running RabbitMQ to this broker, and perhaps move its messages.
@@ -134,6 +149,7 @@ def migrate(
     \b
     amqp-server migrate --from http://admin@old-rabbit:15672 --messages
     """
+    _require_our_broker(api)
     with closing(connect(from_url, from_ca_file, _EXPORT_TIMEOUT_S)) as old, _asking(old):
         if old.url == api.url:
             raise Failure("--from and --url name the same broker", Exit.USAGE)
@@ -141,7 +157,7 @@ def migrate(
         with progress("Exporting"):
             document = call(old, "GET", api_path("definitions"), f"HTTP API at {old.url}")
         listener = find_listener(old) if messages and not amqp_port else (old.host, amqp_port or 0)
-    document = _without_user(_only(document, vhost) if vhost else document, api.user)
+    document = _plan(api, _only(document, vhost) if vhost else document, overwrite)
     if messages:
         queues = counted(len(document["queues"]), "queue")
         options.confirm(f"Take the messages of {queues} out of {old.url}?", yes)

@@ -82,6 +82,10 @@ def fetch_overview(api: ApiClient) -> Item:
     return overview
 
 
+def is_amqp_server(api: ApiClient) -> bool:
+    return bool(fetch_overview(api)["product_name"] == "amqp-server")
+
+
 def _not_an_api(api: ApiClient) -> Failure:
     return Failure(f"{api.url} is not a broker's HTTP API", Exit.UNREACHABLE)
 

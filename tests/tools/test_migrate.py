@@ -198,6 +198,76 @@ def test_the_user_who_migrates_keeps_their_password(old, new, command):
     assert bodies_in(new, old.vhost, "q") == [b"job"]
 
 
+def definitions_of(broker_url):
+    with closing(Api(broker_url)) as api:
+        return api.get("definitions")
+
+
+def test_guest_does_not_come_to_a_broker_that_has_none(old, start_broker, command):
+    new = start_broker("--default-user", "admin", "--default-password", "secret")
+    url = new.http_url.replace("guest:guest", "admin:secret")
+    fill(old, "q", [b"job"])
+    assert "Left out user 'guest'" in Cli(url).run(*command, "--messages").err
+    assert {user["name"] for user in definitions_of(url)["users"]} == {"admin", old.vhost}
+    with connect(new.url, old.vhost, user=old.vhost) as connection:
+        assert drain_bodies(connection.channel(), "q") == [b"job"]
+
+
+def put_rules(api, name, number):
+    """One of each thing that an import replaces, all different for each number."""
+    api.put("vhosts", name, description=f"version {number}")
+    api.put("vhost-limits", name, "max-queues", value=number)
+    api.put("users", name, password=f"password {number}", tags="")
+    api.put("permissions", name, name, **EVERYTHING | {"read": f"^{number}"})
+    api.put("topic-permissions", name, name, exchange="amq.topic", write=f"^{number}", read="")
+    api.put("policies", name, "limit", pattern="^q$", definition={"max-length": number})
+
+
+def test_a_second_run_keeps_and_names_what_was_changed_here(old, new, migrate):
+    fill(old, "q", [])
+    put_rules(old.api, old.vhost, 10)
+    migrate()
+    first = definitions_of(new.http_url)
+    assert "--overwrite" not in migrate().err
+    with closing(Api(new.http_url)) as api:
+        put_rules(api, old.vhost, 20)
+    changed = definitions_of(new.http_url)
+    assert migrate().err.count("Kept ") == 6
+    assert definitions_of(new.http_url) == changed
+    assert migrate("--overwrite").err.count("Replacing ") == 6
+    assert definitions_of(new.http_url) == first
+
+
+def test_a_second_run_adds_new_queues_but_no_user_or_policy_deleted_here(old, new, migrate):
+    fill(old, "q", [])
+    old.api.put("policies", old.vhost, "brief", pattern="", definition={"message-ttl": 600_000})
+    migrate()
+    with closing(Api(new.http_url)) as api:
+        api.delete("users", old.vhost)
+        api.delete("policies", old.vhost, "brief")
+    fill(old, "newer", [b"job"])
+    said = migrate("--messages").err
+    for words in f"Left out user '{old.vhost}'", "Left out policy 'brief'", "Adding queue 'newer'":
+        assert words in said
+    here = definitions_of(new.http_url)
+    assert ([user["name"] for user in here["users"]], here["policies"]) == (["guest"], [])
+    assert bodies_in(new, old.vhost, "newer") == [b"job"]
+
+
+@pytest.mark.parametrize("old", ["rabbitmq"], indirect=True)
+def test_nothing_is_sent_that_would_lock_an_administrator_out(old, new, tmp_path):
+    for url in old.http_url, new.http_url:
+        with closing(Api(url)) as api:
+            api.put("users", old.vhost, password="secret", tags="administrator")
+    address = urlsplit(old.http_url)
+    rabbitmq = Cli(f"{address.scheme}://{old.vhost}:secret@{address.netloc.rpartition('@')[2]}")
+    before = definitions_of(old.http_url)
+    assert "is not an amqp-server" in rabbitmq.error(2, "migrate", "--from", new.http_url)
+    Cli(new.http_url).run("definitions", "export", tmp_path / "ours.json")
+    assert "would lock" in rabbitmq.error(1, "definitions", "import", tmp_path / "ours.json")
+    assert definitions_of(old.http_url) == before
+
+
 def test_the_example_prints_what_the_manual_shows(old, new):
     fill(old, "orders", numbered(3))
     page = (DOCS / "migrating.md").read_text().replace("shop", old.vhost)

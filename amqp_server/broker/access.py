@@ -10,8 +10,11 @@ from amqp_server.wire.errors import access_refused, precondition_failed
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """As in RabbitMQ, a pattern may match anywhere in the name, and an empty one permits none."""
-    return pattern == ".*" or is_found(pattern or "^$", name)
+    """As in RabbitMQ, a pattern may match anywhere in the name, and an empty one permits none.
+
+    A pattern that gives no answer permits nothing either.
+    """
+    return is_found(pattern or "^$", name) is True
 
 
 class Access:

@@ -1,68 +1,82 @@
-"""Match users' regular expressions without letting one hang the broker.
+"""Match users' regular expressions as RabbitMQ does, without letting one hang the broker.
 
-`re` backtracks, so a short pattern can take years over a short name. It does heed signals,
-though, so a timer of CPU time can stop it. Signals reach the main thread only, which is where a
-server runs its turns; in any other there is no limit.
+A short pattern can backtrack for years over a short name, so each search has a time limit. Its
+answer may therefore be "unknown", as it is for a stored pattern that only an earlier release
+accepted. Each caller decides what is safe then.
 """
 
+from __future__ import annotations
+
 import logging
-import re
-import signal
-import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from amqp_server.wire.errors import ChannelError, precondition_failed
+from amqp_server.wire.tables import to_bytes
+
+if TYPE_CHECKING:
+    import regex
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-
-_TICK_S = 0.01
-_LIMIT_S = 0.02
-
-
-class TooSlow(Exception):
-    """The work was stopped part way."""
+EVERYTHING = ".*"
+_LIMIT_S = 0.03
+_SHOWN_CHARACTERS = 100
 
 
-class _Watchdog:
-    def __init__(self) -> None:
-        self._is_installed = False
-        self._is_watching = False
-        self._first_tick_s: float | None = None
+class Pattern:
+    """Raises `ChannelError` when made from a pattern that is invalid or not supported."""
 
-    def run(self, work: Callable[[], Result]) -> Result:
-        """Raises `TooSlow`. The work must be safe to abandon at any point."""
-        if threading.current_thread() is not threading.main_thread():
-            return work()
-        if not self._is_installed:
-            signal.signal(signal.SIGVTALRM, self._on_tick)
-            self._is_installed = True
-        self._first_tick_s, self._is_watching = None, True
+    def __init__(self, text: str, ignore_case: bool = False) -> None:
+        import regex  # only now, since a broker without patterns starts sooner without these
+
+        from amqp_server.broker.pcre import Unsupported, translate
+
+        self.text = text
         try:
-            signal.setitimer(signal.ITIMER_VIRTUAL, _TICK_S, _TICK_S)
-            return work()
-        finally:
-            self._is_watching = False
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            translated = translate(to_bytes(text), ignore_case)
+        except Unsupported as error:
+            shown = text[:_SHOWN_CHARACTERS]
+            raise precondition_failed(
+                f"'{shown}' is not a regular expression that this broker supports: {error}"
+            ) from None
+        self._regex: regex.Pattern[bytes] = regex.compile(translated, regex.V0, cache_pattern=False)
 
-    def _on_tick(self, *_: object) -> None:
-        """The timer counts every thread's time, and only this one's is held against the work."""
-        if self._first_tick_s is None:
-            self._first_tick_s = time.thread_time()
-        elif self._is_watching and time.thread_time() - self._first_tick_s > _LIMIT_S:
-            self._is_watching = False
-            raise TooSlow
+    def search(self, name: str) -> bool | None:
+        """Whether it matches anywhere in the name, or None if that takes too long to tell."""
+        subject, spent_s = to_bytes(name), 0.0
+        while spent_s < _LIMIT_S / 2:  # the library's clock also runs while this thread doesn't
+            started_s = time.thread_time()
+            try:
+                return self._regex.search(subject, concurrent=False, timeout=_LIMIT_S) is not None
+            except TimeoutError:
+                spent_s += time.thread_time() - started_s
+        return None
 
 
-briefly = _Watchdog().run
-
-
-def is_found(pattern: str, name: str) -> bool:
-    """Whether the pattern matches anywhere in the name. One that takes too long doesn't."""
-    regex = re.compile(pattern)
+@lru_cache(1024)
+def _compiled(pattern: str) -> Pattern | str:
+    """The pattern, or why it is refused."""
     try:
-        return briefly(lambda: regex.search(name)) is not None
-    except TooSlow:
-        log.warning("the pattern %r takes too long on %r, and counts as no match", pattern, name)
-        return False
+        return Pattern(pattern)
+    except ChannelError as error:
+        return error.detail
+
+
+def problem_with(pattern: str) -> str | None:
+    compiled = None if pattern == EVERYTHING else _compiled(pattern)
+    return compiled if isinstance(compiled, str) else None
+
+
+def is_found(pattern: str, name: str) -> bool | None:
+    """Whether the pattern matches anywhere in the name, or None if that can't be told."""
+    if pattern == EVERYTHING:
+        return True
+    compiled = _compiled(pattern)
+    if isinstance(compiled, str):  # which was logged when it was restored
+        return None
+    found = compiled.search(name)
+    if found is None:
+        log.warning("the pattern %r takes too long on %r", pattern, name)
+    return found

@@ -1,12 +1,17 @@
 """Policies: settings for every queue or exchange whose name matches a pattern."""
 
-import re
+import copy
+import logging
+import math
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from amqp_server.broker.patterns import is_found
 from amqp_server.broker.queue_arguments import ARGUMENTS, Check, one_of, short_text, whole_number
 from amqp_server.wire.errors import precondition_failed
+
+log = logging.getLogger(__name__)
 
 # The kinds of thing that each value of `apply-to` covers.
 APPLY_TO = {
@@ -28,6 +33,9 @@ _KEYS: dict[str, Check] = {
     "ha-mode": one_of("all", "exactly", "nodes"),
     "ha-sync-mode": one_of("automatic", "manual"),
 }
+_DEAD_LETTER_KEY = "dead-letter-routing-key"
+_GROUP_SIZE = "target-group-size"
+_LIMITS = ("message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit")
 
 
 def _check_mirrors(definition: dict[str, object]) -> str | None:
@@ -40,16 +48,12 @@ def _check_mirrors(definition: dict[str, object]) -> str | None:
     return None
 
 
-def compile_pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise precondition_failed(f"'{pattern}' is not a regular expression: {error}") from None
-
-
 @dataclass
 class Policy:
-    """Raises `ChannelError` when made from invalid parts."""
+    """Raises `ChannelError` when made from invalid parts.
+
+    The pattern is checked where it is given, since a stored one must be restored whatever it is.
+    """
 
     name: str
     pattern: str
@@ -58,7 +62,6 @@ class Policy:
     apply_to: str = "all"
 
     def __post_init__(self) -> None:
-        compile_pattern(self.pattern)
         self._refuse("apply-to", one_of(*APPLY_TO)(self.apply_to))
         self._refuse("priority", whole_number(-(1 << 31), 1 << 31)(self.priority))
         if not self.definition:
@@ -74,11 +77,58 @@ class Policy:
         if problem is not None:
             raise precondition_failed(f"invalid '{part}' in policy '{self.name}': {problem}")
 
-    def matches(self, kind: str, name: str) -> bool:
+    def matches(self, kind: str, name: str) -> bool | None:
+        """None if the pattern gives no answer."""
         return kind in APPLY_TO[self.apply_to] and is_found(self.pattern, name)
 
 
 def choose_policy(policies: Iterable[Policy], kind: str, name: str) -> Policy | None:
     """The match with the highest priority, and among equals the first by name."""
-    matching = (policy for policy in policies if name and policy.matches(kind, name))
-    return min(matching, key=lambda policy: (-policy.priority, policy.name), default=None)
+    if not name:
+        return None
+    candidates: list[Policy] = []
+    for policy in sorted(policies, key=lambda policy: (-policy.priority, policy.name)):
+        matches = policy.matches(kind, name)
+        if matches and not candidates:
+            return policy
+        if matches is not False:
+            candidates.append(policy)
+        if matches:
+            break
+    if not candidates:
+        return None
+    log.warning(
+        "cannot tell whether policy '%s' matches '%s'; until its pattern is changed, that gets "
+        "the mirrors and dead-lettering of each policy that may apply, and none of their limits",
+        *(candidates[0].name, name),
+    )
+    return _safest_of(candidates)
+
+
+def _copies(definition: dict[str, object]) -> float:
+    mode, parameter = definition.get("ha-mode"), definition.get("ha-params")
+    if mode == "all":
+        return math.inf
+    if mode == "nodes" and isinstance(parameter, list):
+        return len(parameter)
+    return parameter if mode == "exactly" and isinstance(parameter, int) else 0
+
+
+def _safest_of(candidates: list[Policy]) -> Policy:
+    """A stand-in for the first, which loses no message or mirror whichever of them is right."""
+    definitions = [policy.definition for policy in candidates]
+    merged = dict(ChainMap(max(definitions, key=_copies), *definitions))
+    dead_lettering = next((each for each in definitions if "dead-letter-exchange" in each), None)
+    if dead_lettering is not None:  # one policy's key may route nowhere in another's exchange
+        merged.pop(_DEAD_LETTER_KEY, None)
+        merged |= {key: value for key, value in dead_lettering.items() if key == _DEAD_LETTER_KEY}
+    sizes = [each[_GROUP_SIZE] for each in definitions if _GROUP_SIZE in each]
+    if sizes:
+        merged[_GROUP_SIZE] = max(size for size in sizes if isinstance(size, int))
+    if any(each.get("overflow") == "reject-publish" for each in definitions):
+        merged["overflow"] = "reject-publish"
+    elif "overflow" in merged:
+        del merged["overflow"]
+    stand_in = copy.copy(candidates[0])
+    stand_in.definition = {key: value for key, value in merged.items() if key not in _LIMITS}
+    return stand_in

@@ -4,6 +4,7 @@ Each kind of definition is written by its own class, under a key that starts wit
 that was added to a definition later is read with `get`, since older data directories lack it.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from amqp_server.broker.destination import Binding
 from amqp_server.broker.exchange import Exchange
 from amqp_server.broker.outbox import Outbox
 from amqp_server.broker.passwords import SHA256, hash_password
+from amqp_server.broker.patterns import problem_with
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.queue import Queue
 from amqp_server.broker.retries import Retries
@@ -23,10 +25,14 @@ from amqp_server.broker.vhost import VirtualHost
 from amqp_server.wire.tables import Table
 from persistence.store import Store
 
+log = logging.getLogger(__name__)
+
 Saved = dict[str, Any]
 
 GUEST = "guest"
 INITIALISED: list[object] = ["initialised"]
+# In place of a first user: the import of a definitions file decides who the first users are.
+LEFT_TO_IMPORT = "", ""
 
 
 def _vhost(broker: Broker, saved: Saved, name: str) -> None:
@@ -40,6 +46,8 @@ def _user(broker: Broker, saved: Saved, name: str) -> None:
 
 
 def _policy(broker: Broker, saved: Saved, vhost: str, name: str) -> None:
+    if problem := problem_with(saved["pattern"]):  # an earlier release accepted it
+        log.warning("policy '%s' in vhost '%s' needs a new pattern: %s", name, vhost, problem)
     broker.vhosts[vhost].set_policy(Policy(name, **saved))
 
 
@@ -105,6 +113,9 @@ def restore_broker(store: Store, now_ms: int, first_user: tuple[str, str] | None
 
 
 def initialise(broker: Broker, first_user: tuple[str, str] | None) -> None:
+    if first_user == LEFT_TO_IMPORT:  # nothing is stored, so it stays new if that import fails
+        broker.users.is_left_to_import = True
+        return
     if first_user is None:  # a slow hash would hide nothing here, and delay every first start
         name, password = GUEST, hash_password(GUEST.encode(), SHA256)
     else:

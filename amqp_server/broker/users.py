@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from amqp_server.broker.passwords import PasswordHash
-from amqp_server.broker.policies import compile_pattern
+from amqp_server.broker.patterns import problem_with
+from amqp_server.wire.errors import precondition_failed
 
 if TYPE_CHECKING:
     from amqp_server.broker.broker import Broker
     from amqp_server.broker.session import Session
+
+log = logging.getLogger(__name__)
 
 USER_LIMITS = ("max-connections", "max-channels", "max-queues")
 VHOST_LIMITS = ("max-connections", "max-queues")
@@ -42,6 +46,7 @@ class Users:
     def __init__(self, broker: Broker) -> None:
         self.by_name: dict[str, User] = {}
         self.queue_counts: Counter[str] = Counter()
+        self.is_left_to_import = False  # to give a new broker its first users
         self._broker = broker
 
     def put(self, name: str, password: PasswordHash, tags: list[str]) -> User:
@@ -99,6 +104,21 @@ class Users:
     def restore(self, name: str, definition: dict[str, Any]) -> None:
         user = self.by_name.setdefault(name, User(name, PasswordHash(), []))
         vars(user).update(definition, password=PasswordHash(*definition["password"]))
+        _log_refused_patterns(user)
+
+
+def _log_refused_patterns(user: User) -> None:
+    """An earlier release may have stored patterns that this one refuses."""
+    topics = user.topic_permissions.items()
+    in_topics = [(vhost, each) for vhost, by_exchange in topics for each in by_exchange.values()]
+    for vhost, patterns in [*user.permissions.items(), *in_topics]:
+        for right, pattern in patterns.items():
+            if problem := problem_with(pattern):
+                log.warning(
+                    "a %s permission of user '%s' in vhost '%s' permits nothing until it is set "
+                    "again: %s",
+                    *(right, user.name, vhost, problem),
+                )
 
 
 def _assign(table: dict[str, Patterns], key: str, patterns: Patterns | None) -> None:
@@ -106,5 +126,6 @@ def _assign(table: dict[str, Patterns], key: str, patterns: Patterns | None) -> 
         table.pop(key, None)
         return
     for pattern in patterns.values():
-        compile_pattern(pattern)
+        if problem := problem_with(pattern):
+            raise precondition_failed(problem)
     table[key] = dict(patterns)

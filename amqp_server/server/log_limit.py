@@ -8,6 +8,8 @@ PERIOD_MS = 10_000
 MAX_LINE_CHARACTERS = 2000
 _LOGGERS = (
     "amqp_server.broker.dead_letters",
+    "amqp_server.broker.patterns",
+    "amqp_server.broker.policies",
     "amqp_server.protocol.channel",
     "amqp_server.protocol.connection",
     "amqp_server.server.listeners",

@@ -49,12 +49,10 @@ class Node:
         tune_heap()
         self.settings = settings
         self.ports = ports
-        name, password = settings.default_user, settings.default_password
-        first_user = None if name is None or password is None else (name, password)
         store = open_store(disk, _RECOVERY_BUDGET_BYTES)
         store.pager.budget_bytes = BUDGET_BYTES
         clock.resume(store)
-        self.broker = self._restore(store, clock.now_ms(), first_user)
+        self.broker = self._restore(store, clock.now_ms(), settings.first_user())
         self.broker.max_message_bytes = settings.max_message_size
         self.broker.scheduler.on_bug = halt
         self.loop = Loop(self.broker.scheduler, clock)

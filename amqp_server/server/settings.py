@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from amqp_server.broker.broker import MAX_MESSAGE_BYTES
+from amqp_server.broker.restore import LEFT_TO_IMPORT
 from amqp_server.wire.errors import ExpectedError
 
 DEFAULT_PORTS = {"amqp": 5672, "amqps": 5671, "http": 15672, "https": 15671, "cluster": 25672}
@@ -50,3 +51,9 @@ class Settings:
     cluster_secret_file: Path | None = None
     cluster_tls: bool = False
     cluster_lease: int = 3  # seconds
+
+    def first_user(self) -> tuple[str, str] | None:
+        """The name and password of a new broker's administrator, or None for guest."""
+        if self.default_user is not None and self.default_password is not None:
+            return self.default_user, self.default_password
+        return None if self.definitions is None else LEFT_TO_IMPORT

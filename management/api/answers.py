@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import trio
 from starlette.responses import Response, StreamingResponse
 
+from amqp_server.broker.patterns import Pattern
 from management.api.call import Call
 from management.api.errors import Refusal, bad_request
 from management.definitions.fields import Json
-from management.definitions.reading import is_match, read_pattern
+from management.definitions.reading import is_match
 
 Thing = TypeVar("Thing")
 
@@ -97,7 +98,7 @@ async def _filter(call: Call, things: list[Thing], name_of: Callable[[Thing], st
     if not wanted:
         return things
     if call.query.flag("use_regex"):
-        regex = read_pattern(wanted)
+        regex = Pattern(wanted, ignore_case=True)
         found = await paced(things, lambda thing: is_match(regex, name_of(thing)))
     else:
         wanted = wanted.lower()

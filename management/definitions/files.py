@@ -4,12 +4,32 @@ import logging
 from pathlib import Path
 
 from amqp_server.broker.broker import Broker
+from amqp_server.broker.passwords import SHA256, hash_password
+from amqp_server.broker.restore import GUEST, INITIALISED
+from amqp_server.broker.users import FULL_ACCESS
 from amqp_server.server.settings import StartupError
 from amqp_server.wire.errors import AmqpError
-from management.definitions.fields import parse_object
-from management.definitions.importing import Plan, hash_plain_passwords
+from management.definitions.fields import Fields, Json, parse_object
+from management.definitions.importing import Plan, hash_plain_passwords, require_definitions
 
 log = logging.getLogger(__name__)
+
+
+def _plan_first(broker: Broker, document: Fields) -> Plan:
+    """A new broker gets the vhost `/` too, and guest unless the file has users of its own.
+
+    They are part of the import, so that a crash or a faulty file leaves neither behind.
+    """
+    require_definitions(document)
+    first: Json = {"vhosts": [{"name": "/"}]}
+    if not document.items("users"):
+        password_hash = hash_password(GUEST.encode(), SHA256).encoded
+        first["users"] = [{"name": GUEST, "password_hash": password_hash, "tags": "administrator"}]
+        first["permissions"] = [{"user": GUEST, "vhost": "/", **FULL_ACCESS}]
+    joined = {name: items + document.items(name) for name, items in first.items()}
+    plan = Plan(broker, Fields(document.values | joined))
+    plan.add_step(lambda: broker.catalog.define(INITIALISED, None))
+    return plan
 
 
 def plan_file(broker: Broker, path: Path) -> Plan:
@@ -17,7 +37,8 @@ def plan_file(broker: Broker, path: Path) -> Plan:
     try:
         document = parse_object(path.read_bytes())
         hash_plain_passwords(document)
-        plan = Plan(broker, document)
+        is_first = broker.users.is_left_to_import and not broker.users.by_name
+        plan = _plan_first(broker, document) if is_first else Plan(broker, document)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except AmqpError as error:

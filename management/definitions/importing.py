@@ -25,6 +25,10 @@ from management.definitions.fields import Fields
 
 Step = Callable[[], object]
 
+_SECTIONS = (
+    *("vhosts", "users", "permissions", "topic_permissions", "global_parameters"),
+    *("parameters", "policies", "exchanges", "queues", "bindings"),
+)
 _RABBITMQ_BOOKKEEPING = ("internal_cluster_id", "imported_definition_hash")
 _CLUSTER_LABELS = ("cluster_name", "cluster_tags")
 
@@ -38,6 +42,11 @@ def hash_plain_passwords(document: Fields) -> None:
     for user in document.items("users"):
         with suppress(AmqpError):
             reading.hash_plain_password(Fields(user))
+
+
+def require_definitions(document: Fields) -> None:
+    if not document.values.keys() & set(_SECTIONS):
+        raise precondition_failed(f"these are not definitions: expected {', '.join(_SECTIONS)}")
 
 
 def _label(kind: str, item: object) -> str:
@@ -66,6 +75,9 @@ class Plan:
         self._new_exchanges: dict[tuple[str, str], tuple[str, bool, bool, bool, Table]] = {}
         self._read(document)
 
+    def add_step(self, step: Step) -> None:
+        self._steps.append(step)
+
     def apply(self) -> None:
         """Leaves out the problems, and whatever depends on them."""
         with self._broker.quota.waived():
@@ -87,8 +99,7 @@ class Plan:
             "queues": ("queue", self._queue),
             "bindings": ("binding", self._binding),
         }
-        if not sections.keys() & document.values.keys():
-            raise precondition_failed(f"these are not definitions: expected {', '.join(sections)}")
+        require_definitions(document)
         for name, items in document.values.items():
             if name not in sections and isinstance(items, list) and items:
                 self.problems.append(f"section '{name}': it is unknown")

@@ -1,14 +1,13 @@
 """Check single definitions, as both a PUT and an import give them. Nothing is changed here."""
 
-import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.passwords import SHA256, PasswordHash, hash_password
-from amqp_server.broker.patterns import TooSlow, briefly
-from amqp_server.broker.policies import Policy, compile_pattern
+from amqp_server.broker.patterns import Pattern, problem_with
+from amqp_server.broker.policies import Policy
 from amqp_server.broker.queue_arguments import QUEUE_TYPES
 from amqp_server.broker.users import Patterns
 from amqp_server.broker.vhost import VirtualHost
@@ -76,40 +75,36 @@ def too_slow(pattern: str) -> Exception:
     return precondition_failed(f"the regular expression '{pattern}' takes too long")
 
 
-def read_pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return briefly(lambda: compile_pattern(pattern))
-    except TooSlow:
-        raise too_slow(pattern) from None
-
-
 def read_patterns(item: Fields, *rights: str) -> Patterns:
-    return {right: read_pattern(item.text(right)).pattern for right in rights}
+    for right in rights:
+        if problem := problem_with(item.text(right)):
+            raise precondition_failed(problem)
+    return {right: item.text(right) for right in rights}
 
 
-def _try_pattern(regex: re.Pattern[str], names: Iterable[str]) -> None:
+def _try_pattern(regex: Pattern, names: Iterable[str]) -> None:
     deadline_s = time.thread_time() + _MATCHING_LIMIT_S
     for name in names:
         deadline_s += 0.00002  # many names may take long; each must be quick
         is_match(regex, name)
         if time.thread_time() > deadline_s:
-            raise too_slow(regex.pattern)
+            raise too_slow(regex.text)
 
 
-def is_match(regex: re.Pattern[str], name: str) -> bool:
-    try:
-        return briefly(lambda: regex.search(name)) is not None
-    except TooSlow:
-        raise too_slow(regex.pattern) from None
+def is_match(regex: Pattern, name: str) -> bool:
+    found = regex.search(name)
+    if found is None:
+        raise too_slow(regex.text)
+    return found
 
 
 def read_policy(item: Fields, vhost: VirtualHost | None) -> Policy:
-    regex = read_pattern(item.text("pattern"))
+    regex = Pattern(item.text("pattern"))
     if vhost is not None:
         _try_pattern(regex, [*vhost.queues, *vhost.exchanges])
     return Policy(
         item.name(),
-        regex.pattern,
+        regex.text,
         item.table("definition").values,
         item.number("priority", 0),
         item.text("apply-to", "all"),

@@ -31,6 +31,7 @@ def test_an_impossible_page_is_a_bad_request(ask, query):
 def test_names_are_filtered_by_text_or_by_regular_expression(ask):
     assert sorted(names(ask(page=1, name="b-"))) == ["B-4", "b-2"]
     assert names(ask(page=1, name="^(?!a).-[13]$", use_regex="true")) == ["c-3"]
+    assert sorted(names(ask(page=1, name="^b-[[:digit:]]", use_regex="true"))) == ["B-4", "b-2"]
     assert names(ask(page=1, name="nothing")) == []
 
 
@@ -50,11 +51,11 @@ def test_a_long_list_is_whole(api, vhost, channel):
 
 @pytest.mark.difference("RabbitMQ's regular expressions give up silently")
 def test_a_regular_expression_cannot_hang_the_broker(api, ask, vhost):
-    slow, name = "(a+)+$", "a" * 60 + "!"
+    slow, name = "(a|aa)+$", "a" * 80 + "!"
     policy = {"pattern": slow, "definition": {"max-length": 1}}
     api.put("policies", vhost, "before", **policy)
     api.put("queues", vhost, name, durable=True)
-    assert api.get("queues", vhost, name)["policy"] is None
+    assert api.get("queues", vhost, name)["effective_policy_definition"] == {}
     assert api.request("PUT", "policies", vhost, "after", body=policy).status_code == 400
     assert "takes too long" in ask(name=slow, use_regex="true").json()["reason"]
     assert ask(name="(", use_regex="true").status_code == 400

@@ -14,7 +14,9 @@ from persistence.backlog import Backlog
 from persistence.checkpoint import close_store
 from persistence.disk import Disk, read_file, read_part, replace_file
 from persistence.errors import DamagedData, StorageError
+from persistence.invariants import BacklogCheck
 from persistence.journal_scan import JournalScan, Stretch
+from persistence.message import Message
 from persistence.page import GONE, Extent, Page
 from persistence.pager import unpack_messages
 
@@ -28,6 +30,7 @@ class Inspection:
     def __init__(self, disk: Disk) -> None:
         self.damaged: list[Stretch] = []
         self.lost: Counter[int] = Counter()  # messages in damaged extents, by backlog
+        self.broken: list[tuple[int, str]] = []  # invariants, by backlog; see `invariants`
         self._disk = disk
         self._check_format()
         saved = snapshot.read_snapshot(disk)
@@ -40,8 +43,8 @@ class Inspection:
         recovery.replay_journal(self.store, self.journal, past_damage=True)
         self.damaged += self.journal.damaged
         for backlog in self.store.backlogs.values():
-            sizes = [self._check_page(backlog, page) for page in list(backlog.pages.values())]
-            backlog.ready_bytes = backlog.durable_bytes = sum(sizes)
+            self._check_backlog(backlog)
+        self._found_backlogs = set(self.store.backlogs)
         self.store.pager.files.close()
 
     def _check_format(self) -> None:
@@ -58,19 +61,21 @@ class Inspection:
         for offset in {0, half} - snapshot.good_copies(data).keys():
             self.damaged.append(Stretch(snapshot.NAME, offset, half, "one of two copies is bad"))
 
-    def _check_page(self, backlog: Backlog, page: Page) -> int:
-        """Return the size of the bodies that are intact."""
-        size_bytes = sum(len(message.body) for message in page.messages if message is not None)
-        for extent in [extent for extent in page.extents if page.live_in(extent)]:
+    def _check_backlog(self, backlog: Backlog) -> None:
+        failures: list[tuple[Page, Extent, str]] = []
+
+        def read(_: Backlog, page: Page, extent: Extent) -> list[Message | None] | None:
             try:
-                messages = unpack_messages(self.store.pager.files.read(extent))
+                return unpack_messages(self.store.pager.files.read(extent))
             except DamagedData as error:
-                self._drop(backlog, page, extent, error.problem)
-                continue
-            for slot, message in enumerate(messages, extent.first):
-                if message is not None and page.states[slot] != GONE:
-                    size_bytes += len(message.body)
-        return size_bytes
+                failures.append((page, extent, error.problem))
+                return None
+
+        check = BacklogCheck(backlog, read, exact_sizes=not self.journal.damaged)
+        self.broken += [(backlog.id, problem) for problem in check.problems]
+        check.mend()
+        for failure in failures:
+            self._drop(backlog, *failure)
 
     def _drop(self, backlog: Backlog, page: Page, extent: Extent, problem: str) -> None:
         if extent.file not in self._missing:
@@ -87,7 +92,9 @@ class Inspection:
         It can be interrupted anywhere and run again.
         """
         kept = [name for each in self.damaged + self.journal.torn if (name := self._keep(each))]
-        if (self.lost or self.journal.damaged) and recovery.STAMP_NAME in self._disk.names():
+        made_again = self.store.backlogs.keys() - self._found_backlogs
+        has_lost = self.lost or self.journal.damaged or made_again
+        if has_lost and recovery.STAMP_NAME in self._disk.names():
             self._disk.delete(recovery.STAMP_NAME)  # so its cluster stops relying on these copies
             self._disk.sync()
         if recovery.CLEAN_NAME not in self._disk.names():

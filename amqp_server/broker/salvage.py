@@ -1,4 +1,4 @@
-"""Make stored definitions fit together again after a repair has dropped batches of the journal.
+"""Make stored definitions fit together again after damage, such as a lost batch of the journal.
 
 No intact message is given up: a backlog whose queue was lost becomes a queue in a virtual host of
 its own, because nothing says whose messages they were.
@@ -13,16 +13,35 @@ from amqp_server.broker.users import FULL_ACCESS
 from amqp_server.wire.errors import ChannelError
 from amqp_server.wire.tables import NO_ARGUMENTS
 from persistence.backlog import Backlog
+from persistence.invariants import check_owners
 from persistence.store import Store
 
 LOST_AND_FOUND = "lost+found"
 _BACKLOG_FIELDS = ("backlog", "outbox", "waiting")  # of a definition
+_OF_A_CLUSTER = ("copy", "delayed")
 _IN_A_VHOST = ("policy", "exchange", "queue", "binding")
 
 
 def backlog_owners(store: Store) -> dict[int, str]:
     """What each backlog that a definition names belongs to."""
     return {id: owner for key, saved in store.definitions() for id, owner in _owned(key, saved)}
+
+
+def check_definitions(store: Store) -> list[str]:
+    """Describe each way in which the stored definitions and backlogs don't fit together.
+
+    While a single node joins a cluster, a queue and its copy name the same backlogs.
+    """
+    claims: dict[bool, list[tuple[int, str]]] = {False: [], True: []}
+    for key, saved in store.definitions():
+        claims[key[0] in _OF_A_CLUSTER] += _owned(key, saved)
+    problems = [each for some in claims.values() for each in check_owners(store, some)]
+    owners = backlog_owners(store)
+    return problems + [
+        f"backlog {backlog.id} has {backlog.ready + backlog.out} messages, and no owner"
+        for backlog in store.backlogs.values()
+        if backlog.durable and backlog.ready + backlog.out and backlog.id not in owners
+    ]
 
 
 def _owned(key: list[Any], saved: Any) -> list[tuple[int, str]]:
@@ -39,10 +58,12 @@ def salvage(store: Store, now_ms: int) -> list[str]:
     """Change `store` so that a broker can start on it, and describe each change."""
     owners = backlog_owners(store)
     orphans = [backlog for backlog in store.backlogs.values() if backlog.id not in owners]
-    for id in owners.keys() - store.backlogs.keys():
+    changes = []
+    for id in sorted(owners.keys() - store.backlogs.keys()):
         store.add_backlog(id, True)
+        changes.append(f"gave {owners[id]} an empty backlog in place of the missing one")
     broker = Broker(store, now_ms)
-    changes = _restore_what_fits(broker)
+    changes += _restore_what_fits(broker)
     for backlog in orphans:
         if backlog.ready:
             changes.append(_adopt(broker, backlog))

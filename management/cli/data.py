@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import platformdirs
 
-from amqp_server.broker.salvage import backlog_owners, salvage
+from amqp_server.broker.salvage import backlog_owners, check_definitions, salvage
 from amqp_server.server.listeners import raise_descriptor_limit
 from management.cli.configuration import ENV_PREFIX
 from management.cli.empty_values import NonEmptyPath, refuse_empty
@@ -42,6 +42,16 @@ def _say(line: str) -> None:
     click.echo(printable(line))
 
 
+def _broken_invariants(inspection: Inspection) -> list[str]:
+    owners = backlog_owners(inspection.store)
+    broken = [f"backlog {id} of {owners.get(id, 'no one')}: {it}" for id, it in inspection.broken]
+    return broken + check_definitions(inspection.store)
+
+
+def _has_faults(inspection: Inspection) -> bool:
+    return bool(inspection.damaged or _broken_invariants(inspection))
+
+
 def _inspect(directory: Directory) -> Inspection:
     inspection = Inspection(directory)
     for stretch in inspection.damaged:
@@ -51,6 +61,8 @@ def _inspect(directory: Directory) -> Inspection:
     owners = backlog_owners(inspection.store)
     for id, count in inspection.lost.items():
         _say(f"{count} messages of {owners.get(id, 'a lost queue')} are unreadable")
+    for problem in _broken_invariants(inspection):
+        _say(f"broken invariant: {problem}")
     if inspection.journal.damaged:
         _say("any publishes, acknowledgements and definitions in those batches are lost")
     _say(f"{sum(each.ready for each in inspection.store.backlogs.values())} messages are intact")
@@ -65,9 +77,9 @@ def data() -> None:
 @data.command()
 @_data_dir_option
 def check(data_dir: Path) -> None:
-    """Read all that a stopped broker has stored, and name any damage. Changes nothing."""
+    """Read all that a stopped broker has stored, and name what is wrong. Changes nothing."""
     with _opened(data_dir, "check") as directory:
-        if _inspect(directory).damaged:
+        if _has_faults(_inspect(directory)):
             raise click.ClickException("found damage; `amqp-server data repair` saves the rest")
     _say("no damage found")
 
@@ -80,13 +92,16 @@ def repair(data_dir: Path) -> None:
         if data_dir.stat().st_uid != os.geteuid() and os.geteuid() == 0:
             raise StorageError("run this as its owner, who could not read files that root makes")
         inspection = _inspect(directory)
-        if not inspection.damaged:
+        if not _has_faults(inspection):
             _say("nothing to repair")
             return
         changes = salvage(inspection.store, int(time.time() * 1000))
         kept = [f"kept the bad bytes in {name}" for name in inspection.repair()]
-    for line in [*changes, *kept, "repaired"]:
-        _say(line)
+        for line in [*changes, *kept]:
+            _say(line)
+        if left := _broken_invariants(Inspection(directory)):
+            raise StorageError(f"a repair can't mend this: {'; '.join(left)}")
+    _say("repaired")
 
 
 @data.command()

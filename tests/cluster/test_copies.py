@@ -8,9 +8,11 @@ import pytest
 from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove
 
+from amqp_server.broker.salvage import check_definitions
 from amqp_server.cluster.copies import PUT, REMOVE, ROLES, Copy, CopyDifferences, Recorder
 from persistence.copying import reclaim
 from persistence.due import due_messages
+from persistence.invariants import check_store
 from persistence.message import NEVER
 from persistence.page import GONE
 from persistence.recovery import open_store
@@ -63,6 +65,7 @@ class Replica:
         return found
 
     def check(self):
+        assert check_store(self.store) + check_definitions(self.store) == []
         assert self.contents() == self.held
         for role, backlog in self.copy.present():
             sizes = [len(held.body) for key, held in self.held.items() if key[0] == role]

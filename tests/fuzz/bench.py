@@ -3,6 +3,8 @@
 from storage.simulation.disk import SimulatedDisk
 
 from amqp_server.broker.restore import restore_broker
+from amqp_server.broker.salvage import check_definitions
+from persistence.invariants import check_store
 from persistence.journal_files import JournalWriter
 from persistence.recovery import open_store
 from persistence.snapshot import Snapshot, write_snapshot
@@ -36,6 +38,7 @@ class Bench:
 
     def restarted(self):
         self.settle()
+        assert check_store(self.broker.store) + check_definitions(self.broker.store) == []
         return Bench(SimulatedDisk(self.disk.contents()))
 
     def journal(self):

@@ -9,6 +9,7 @@ from storage.stores import Writer, put, remove
 
 from persistence.checkpoint import close_store
 from persistence.due import due_messages
+from persistence.invariants import check_store
 from persistence.message import NEVER
 from persistence.recovery import open_store
 
@@ -98,6 +99,7 @@ class Model:
         ready = [len(self.held[seq].body) for seq in self._ready()]
         assert (self.backlog.ready, self.backlog.ready_bytes) == (len(ready), sum(ready))
         assert self.backlog.out == len(self.held) - len(ready)
+        assert check_store(self.store) == []
         pager = self.store.pager
         pager.relieve()
         in_memory = [each for page in self.backlog.pages.values() for each in page.messages if each]

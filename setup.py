@@ -17,7 +17,8 @@ HOT_MODULES = {
     "amqp_server/wire": "frames methods output properties tables",
     "amqp_server/broker": """access answers broker catalog consumers counters dead_letters deaths
         delays destination exchange expiry length_limit notes outbox publisher queue
-        queue_settings receipts retries routing scheduler session under_way vhost waiting_room""",
+        queue_settings receipts retries routing scheduler session stalls under_way unsettled vhost
+        waiting_room""",
     "amqp_server/cluster": """copies direct_replies dispatch hosting leading mirroring peer_link
         peers queue remote""",
     "amqp_server/protocol": """basic_methods channel confirms connection consumer deliveries

@@ -4,6 +4,10 @@ A message is *ready*, then *out* once it is taken, and from there is removed or 
 place. Each rank fills a tail page of its own, and a heap says which page is first in line. Puts
 and removals of durable messages are recorded, and recovery replays them through the same
 `place` and `erase`.
+
+A read can fail in two ways. Messages that are *damaged* are set aside, and the rest go on. If they
+only can't be read now, the backlog is *stalled*: they keep their places, and a read of them raises
+`Unreadable`, without touching the disk, until `retry_read` has brought them in.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ import heapq
 import logging
 from typing import Final
 
-from persistence.errors import DamagedData
+from persistence.errors import DamagedData, Unreadable
 from persistence.message import NEVER, Message
 from persistence.page import (
     DURABLE,
@@ -64,6 +68,8 @@ class Backlog:
         self.ready = 0
         self.out = 0
         self.damaged = 0  # counted as out, so that they are neither delivered nor removed
+        self.read_error: str | None = None  # while it is stalled
+        self.unreadable_since_ms = NEVER  # kept by whoever calls `retry_read`
         self.ready_bytes = 0  # sizes count bodies only
         self.out_bytes = 0
         self.durable_bytes = 0
@@ -80,6 +86,8 @@ class Backlog:
         self._first = _NO_PAGE  # first in line, as long as it has a ready message
         self._line: list[tuple[int, int]] = []  # heap of (-rank, page number)
         self._dues: list[tuple[int, int]] = []  # heap of (due_ms, page number)
+        self._aside: dict[int, int] | None = None  # damaged messages, with their bytes that are out
+        self._awaited: dict[Extent, Page] | None = None  # what it is stalled on, in retry order
 
     def put(self, message: Message, rank: int, durable: bool, due_ms: int = NEVER) -> int:
         """Add a message and return its sequence number."""
@@ -159,6 +167,7 @@ class Backlog:
         """All that was out has been given back, with no sizes."""
         self.ready_bytes += self.out_bytes
         self.out_bytes = self._durable_out_bytes = self.damaged = 0
+        self._aside = None
 
     def _page(self, seq: int) -> Page:
         if self._recent.number != seq >> SLOT_BITS:
@@ -183,7 +192,10 @@ class Backlog:
         return self._first.extent_of(slot).time_ms if message is None else message.time_ms
 
     def read(self, seq: int) -> Message | None:
-        """A ready or out message. None means that it is damaged, and now set aside."""
+        """A ready or out message. None means that it is damaged, and now set aside.
+
+        Raises `Unreadable` if it can't be read now.
+        """
         page, slot = self._page(seq), seq & SLOT_MASK
         page.recently_used = True
         message = page.in_memory(slot)
@@ -194,18 +206,65 @@ class Backlog:
 
     def _load(self, page: Page, extent: Extent) -> None:
         if not extent.is_damaged:
+            self.require_readable(extent)
             try:
                 self.pager.load(page, extent)
                 return
+            except Unreadable as error:
+                self.stall(page, extent, error)
+                raise
             except DamagedData as error:
                 extent.is_damaged = True
                 log.error("%s; setting aside up to %d messages", error, page.live_in(extent))
         for slot in range(extent.first, extent.end):
             if page.states[slot] & READY and page.in_memory(slot) is None:
                 self.take(page.seq(slot), 0)
-                self.damaged += 1
+                self.set_aside(page.seq(slot), 0)
         if self.tap is not None:
             self.tap.set_aside()
+
+    def set_aside(self, seq: int, body_bytes: int) -> None:
+        """Leave an out message out for good, because it is damaged."""
+        if self._aside is None:
+            self._aside = {}
+        self._aside[seq] = body_bytes
+        self.damaged += 1
+
+    def give_back_damaged(self) -> None:
+        """Make what was set aside ready again, so that a purge removes it."""
+        aside, self._aside, self.damaged = self._aside or {}, None, 0
+        for seq, body_bytes in aside.items():
+            self.give_back(seq, body_bytes, 0)
+
+    def require_readable(self, extent: Extent) -> None:
+        """A bad sector can take seconds to fail, so only `retry_read` tries it again."""
+        if self._awaited is not None and extent in self._awaited:
+            raise Unreadable(self.read_error)
+
+    def stall(self, page: Page, extent: Extent, error: Unreadable) -> None:
+        if self._awaited is None:
+            self._awaited = {}
+        self._awaited[extent] = page
+        self.read_error = str(error)
+        if self.pager.on_stall is not None:
+            self.pager.on_stall(self.id)
+
+    def retry_read(self) -> bool:
+        """Try one of the extents that it is stalled on, and say whether that wait is over."""
+        awaited = self._awaited
+        if awaited is None:
+            return True
+        extent = next(iter(awaited))
+        page = awaited.pop(extent)
+        if self.pages.get(page.number) is page and extent in page.extents and page.live_in(extent):
+            try:
+                self._load(page, extent)
+            except Unreadable:
+                return False
+            page.recently_used = True
+        if not awaited:
+            self._awaited = self.read_error = None
+        return True
 
     def take(self, seq: int, body_bytes: int) -> bool:
         """Make a ready message out, and say whether it may have been delivered before."""
@@ -335,5 +394,6 @@ class Backlog:
             self.pager.freed_bytes += page.slot_disk_bytes * page.live
             self.pager.release(page)
         self.pages.clear()
-        self.ready = self.out = self.ready_bytes = self.out_bytes = 0
+        self.ready = self.out = self.ready_bytes = self.out_bytes = self.damaged = 0
+        self._aside = self._awaited = self.read_error = None
         self.due_ms = NEVER

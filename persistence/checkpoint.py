@@ -9,15 +9,14 @@
 An `OSError` in any step, such as a full disk, abandons the checkpoint and loses nothing.
 """
 
-import contextlib
 from collections.abc import Iterator
 
 import msgpack
 
 from persistence import garbage, journal_files, page_files
 from persistence.disk import numbered_name, numbers_named, replace_file, sync_file
-from persistence.errors import DamagedData
-from persistence.page import Page
+from persistence.errors import DamagedData, Unreadable
+from persistence.page import Extent, Page
 from persistence.recovery import CLEAN_NAME
 from persistence.snapshot import Snapshot, pack_backlog, vouch_for_due_times, write_snapshot
 from persistence.store import Store
@@ -67,11 +66,21 @@ class Checkpoint:
             self._files.retire(number)
         for page in pages if sparse else ():
             for extent in [extent for extent in page.extents if extent.file in sparse]:
-                if page.live_in(extent):
-                    with contextlib.suppress(DamagedData):  # it stays, for a repair to find
-                        self._store.pager.rewrite(page, extent)
+                if page.live_in(extent) and extent.file in sparse:
+                    self._copy(page, extent, sparse)
                     yield extent.size_bytes
             yield self._step_bytes // _STEP_PAGES
+
+    def _copy(self, page: Page, extent: Extent, sparse: set[int]) -> None:
+        try:
+            self._store.pager.rewrite(page, extent)
+        except DamagedData:
+            pass  # it stays, for a repair to find
+        except Unreadable as error:
+            sparse.discard(extent.file)  # the file has to stay, so a later checkpoint tries again
+            for backlog in self._store.backlogs.values():
+                if backlog.pages.get(page.number) is page:
+                    backlog.stall(page, extent, error)
 
     def _save(self) -> Iterator[int]:
         for page in list(self._store.pager.pages):

@@ -18,7 +18,7 @@ import heapq
 from typing import Final
 
 from persistence.backlog import Backlog
-from persistence.errors import DamagedData
+from persistence.errors import DamagedData, Unreadable
 from persistence.message import NEVER
 from persistence.page import GONE, READY, SLOT_BITS, SLOT_MASK, Agenda, Extent, Page
 from persistence.pager import StoredExtent
@@ -98,9 +98,13 @@ def _open(backlog: Backlog, page: Page, slot: int, agenda: Agenda, limit_ms: int
     if extent is None or not extent.first <= slot < extent.end:
         return
     if page.scattered and not extent.is_damaged and page.has_ready_on_disk(extent):
+        backlog.require_readable(extent)
         try:
             _pick(backlog, page, extent, agenda, limit_ms)
             return
+        except Unreadable as error:
+            backlog.stall(page, extent, error)
+            raise
         except DamagedData:
             pass  # reading it through the backlog reports it, and sets its messages aside
     _add_slots(backlog, page, agenda, extent.first, extent.end)
@@ -135,13 +139,19 @@ def _look(backlog: Backlog, now_ms: int) -> list[int]:
     if page is None or not page.ready:
         return []
     limit_ms = max(first_ms, min(now_ms, backlog.due_ms - 1))  # then it is another page's turn
-    return _offer(backlog, page, limit_ms)
+    try:
+        return _offer(backlog, page, limit_ms)
+    except Unreadable:
+        page.agenda = None  # it is half changed
+        backlog.note_due(page, first_ms)
+        raise
 
 
 def due_messages(backlog: Backlog, now_ms: int) -> list[int]:
     """The sequence numbers of the next due messages, of one page. Any that stay ready come again.
 
-    There may be more as long as `backlog.due_ms` has passed, also after an empty answer.
+    There may be more as long as `backlog.due_ms` has passed, also after an empty answer. Raises
+    `Unreadable` if the next ones can't be read now.
     """
     # The first look often finds only that the last answer has left.
     return _look(backlog, now_ms) or _look(backlog, now_ms)

@@ -9,6 +9,10 @@ class SyncFailed(StorageError):
     """The system may have dropped what it couldn't sync, so a retry would prove nothing."""
 
 
+class Unreadable(StorageError):
+    """Stored messages can't be read now. That may pass, so nothing is given up for it."""
+
+
 class DamagedData(StorageError):
     def __init__(self, name: str, offset: int, problem: str) -> None:
         super().__init__(f"{name} is damaged at offset {offset}: {problem}")

@@ -11,7 +11,7 @@ from typing import Final
 from xxhash import xxh3_64_intdigest
 
 from persistence.disk import Disk, File, numbered_name, numbers_named
-from persistence.errors import DamagedData
+from persistence.errors import DamagedData, Unreadable
 from persistence.packing import hash_of, size_of
 from persistence.page import Extent
 
@@ -48,11 +48,15 @@ class PageFiles:
         self.sizes[self._current] = offset + extent.size_bytes
 
     def read(self, extent: Extent) -> bytes:
+        """Raises `DamagedData` if the bytes are wrong or gone, and otherwise `Unreadable`."""
         try:
             data = self._file(extent.file, False).read(extent.offset, extent.size_bytes)
+        except FileNotFoundError:
+            name = file_name(extent.file)
+            raise DamagedData(name, extent.offset, "the file is missing") from None
         except OSError as error:
-            problem = f"cannot read it: {error.strerror}"
-            raise DamagedData(file_name(extent.file), extent.offset, problem) from error
+            place = f"{file_name(extent.file)} at offset {extent.offset}"
+            raise Unreadable(f"cannot read {place}: {error.strerror}") from error
         if xxh3_64_intdigest(data) & _CHECKSUM_MASK != extent.checksum:
             raise DamagedData(file_name(extent.file), extent.offset, "wrong checksum")
         return data

@@ -6,12 +6,14 @@ An extent is a msgpack list with six items a slot, nil for a slot that is gone:
 
     address, header, body, time_ms, notes, due_ms
 
-Reads and writes here wait only for the system's cache, and happen within the turn.
+Reads and writes here wait only for the system's cache, and happen within the turn. Whatever
+reads raises `DamagedData` or `Unreadable`, and has then changed no message.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, Final
 
 import msgpack
@@ -42,7 +44,7 @@ def unpack_messages(data: bytes) -> list[Message | None]:
 
 
 class StoredExtent:
-    """An extent that is read for a few of its messages. Raises `DamagedData`."""
+    """An extent that is read for a few of its messages."""
 
     def __init__(self, pager: Pager, extent: Extent) -> None:
         pager.relieve()
@@ -69,6 +71,7 @@ class Pager:
         self.freed_bytes = 0  # roughly, in the page files, since the last checkpoint
         self.write_error: OSError | None = None  # no paging out until someone clears it
         self.pages: OrderedDict[Page, None] = OrderedDict()  # those that may hold messages
+        self.on_stall: Callable[[int], None] | None = None  # gets the id of a backlog that waits
         self._packer = PartPacker()
 
     def charge(self, page: Page, message: Message) -> None:
@@ -164,7 +167,7 @@ class Pager:
         return extent
 
     def load(self, page: Page, extent: Extent) -> None:
-        """Bring an extent's messages into memory. Raises `DamagedData`."""
+        """Bring an extent's messages into memory."""
         self.relieve()
         if self.memory_bytes > self.budget_bytes:  # the disk is full, but consumers go on
             for saved in [each for each in self.pages if each.saved == each.count]:
@@ -180,7 +183,7 @@ class Pager:
             slot += 1
 
     def rewrite(self, page: Page, extent: Extent) -> None:
-        """Copy what is alive in an extent to the current file. Raises `DamagedData`."""
+        """Copy what is alive in an extent to the current file."""
         if extent not in page.extents:  # an insertion has rewritten it meanwhile
             return
         messages = unpack_messages(self.files.read(extent))
@@ -190,7 +193,7 @@ class Pager:
         page.extents[page.extents.index(extent)] = self._write(extent.first, messages)
 
     def insert(self, page: Page, slot: int, message: Message) -> None:
-        """Keep a message for a slot that was gone. Raises `OSError` or `DamagedData`."""
+        """Keep a message for a slot that was gone. A failed write raises `OSError`."""
         if slot < page.saved:
             at = len([extent for extent in page.extents if extent.end <= slot])
             if sum([extent.size_bytes for extent in page.extents[at:]]) > _UNSAVE_BYTES:

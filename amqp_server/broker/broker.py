@@ -8,6 +8,7 @@ from typing import Final
 from amqp_server.broker.catalog import Catalog
 from amqp_server.broker.quota import Quota
 from amqp_server.broker.scheduler import Scheduler
+from amqp_server.broker.stalls import Stalls
 from amqp_server.broker.users import Users
 from amqp_server.broker.vhost import VirtualHost
 from persistence.store import Store
@@ -48,6 +49,7 @@ class Broker:
         self.store = store
         self.scheduler = Scheduler(store.journal, now_ms)
         self.catalog = Catalog(store, self.scheduler)
+        self.stalls = Stalls(store, self.scheduler)
         self.started_ms = now_ms
         self.max_message_bytes = MAX_MESSAGE_BYTES
         self.max_unacked = MAX_UNACKED

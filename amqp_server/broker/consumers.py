@@ -9,6 +9,7 @@ from mypy_extensions import mypyc_attr
 from amqp_server.broker.scheduler import CHORE_MESSAGES, Job
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.tables import Table
+from persistence.errors import Unreadable
 from persistence.message import NEVER, Message
 
 if TYPE_CHECKING:
@@ -227,7 +228,11 @@ class Consumers(Job):
             consumer = self._next()
             if consumer is None:
                 return
-            delivery = queue.take()
+            try:
+                delivery = queue.take()
+            except Unreadable:
+                queue.when_readable(self.offer)
+                return
             if delivery is None:  # a long run of expired messages; their sweep offers again
                 return
             delivery.consumer = consumer

@@ -83,7 +83,7 @@ class Delay(Destination):
 
 class DelayedMessages(WaitingRoom):
     def __init__(self, exchange: Exchange, backlog: Backlog) -> None:
-        super().__init__(exchange.vhost.scheduler, backlog)
+        super().__init__(exchange.vhost.scheduler, exchange.vhost.broker.stalls, backlog)
         self._exchange = exchange
 
     def release(self, message: Message, may_repeat: bool) -> Answer | None:

@@ -63,6 +63,9 @@ class Exchange(Destination):
     def count_delayed(self) -> int:
         return 0 if self.waiting is None else self.waiting.backlog.ready
 
+    def count_damaged(self) -> int:
+        return 0 if self.waiting is None else self.waiting.backlog.damaged
+
     def apply_policy(self, policy: Policy | None) -> None:
         self.policy = policy
         fallback = None if policy is None else policy.definition.get("alternate-exchange")

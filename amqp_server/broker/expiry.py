@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from amqp_server.broker.queue_settings import UNLIMITED
 from amqp_server.broker.scheduler import Timer
 from persistence.due import due_messages
+from persistence.errors import Unreadable
 
 if TYPE_CHECKING:
     from amqp_server.broker.queue import Queue
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 class MessageExpiry:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
+        self.is_stalled = False  # what is due next can't be read now
         self.timer = Timer(queue.scheduler, self._on_timer)
 
     def watch(self) -> None:
@@ -26,23 +28,35 @@ class MessageExpiry:
         queue = self._queue
         scheduler, now_ms = queue.scheduler, queue.scheduler.now_ms
         while queue.backlog.due_ms <= now_ms and budget > 0 and not scheduler.has_moved_enough():
+            if self.is_stalled:
+                return
             budget -= 1
-            for seq in due_messages(queue.backlog, now_ms):
-                queue.drop(seq, "expired")
-                budget -= 1
+            try:
+                for seq in due_messages(queue.backlog, now_ms):
+                    queue.drop(seq, "expired")
+                    budget -= 1
+            except Unreadable:
+                self.is_stalled = True
+                queue.when_readable(self._on_readable)
+
+    def _on_readable(self) -> None:
+        self.is_stalled = False
+        self._on_timer()
 
     def _on_timer(self) -> None:
         queue = self._queue
         self.sweep(queue.scheduler.chore_budget())
-        self.timer.set(max(queue.backlog.due_ms, queue.scheduler.next_chore_ms()))
+        if not self.is_stalled:
+            self.timer.set(max(queue.backlog.due_ms, queue.scheduler.next_chore_ms()))
         queue.consumers.offer()
 
 
 class Lease:
-    """A queue is in use while it has consumers, and at each declare and get."""
+    """A queue is in use while it has consumers, or a get waits, and at each declare and get."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
+        self.waiting_gets = 0
         self._renewed_ms = 0
         self.timer = Timer(queue.scheduler, self._on_timer)
 
@@ -53,7 +67,7 @@ class Lease:
 
     def _on_timer(self) -> None:
         queue = self._queue
-        if queue.consumers.all or queue.settings.expires_ms == UNLIMITED:
+        if queue.consumers.all or self.waiting_gets or queue.settings.expires_ms == UNLIMITED:
             return
         due_ms = self._renewed_ms + queue.settings.expires_ms
         if due_ms > queue.scheduler.now_ms:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from amqp_server.broker.scheduler import CHORE_MESSAGES, Timer
+from persistence.errors import Unreadable
 from persistence.message import Message
 
 if TYPE_CHECKING:
@@ -55,7 +56,11 @@ class LengthLimit:
                 self.timer.set_by(queue.scheduler.next_chore_ms())
                 return
             budget -= 1
-            queue.drop(queue.backlog.first(), "maxlen")
+            try:
+                queue.drop(queue.backlog.first(), "maxlen")
+            except Unreadable:
+                queue.when_readable(self._on_timer)
+                return
 
     def _on_timer(self) -> None:
         self.trim(self._queue.scheduler.chore_budget())

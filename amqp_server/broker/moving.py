@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from amqp_server.broker.answers import Answer, all_of
+from amqp_server.broker.answers import Answer, all_of, given
 from amqp_server.broker.consumers import Delivery
 from amqp_server.broker.destination import FAILED, REFUSED
 from amqp_server.broker.queue import Queue
@@ -20,6 +20,7 @@ from amqp_server.wire.frames import join_address
 from amqp_server.wire.properties import Properties, Summary
 from amqp_server.wire.tables import decode_field, to_bytes
 from exchanges.headers import comparable, facts_of
+from persistence.errors import Unreadable
 from persistence.message import Message
 
 _STEP_MESSAGES = 300
@@ -77,7 +78,15 @@ class Move:
             self._step()
         except ChannelError as error:
             self.stopped = error.detail
+        except Unreadable as error:
+            readable = self._session.broker.stalls.readable(self._source.backlog)
+            self._under_way.append(readable.then(partial(self._after_stall, str(error))))
         return all_of(self._under_way)
+
+    def _after_stall(self, problem: str, is_readable: bool) -> Answer:
+        if not is_readable:
+            self.stopped = problem
+        return given()
 
     def _step(self) -> None:
         size_bytes = 0

@@ -17,6 +17,7 @@ from amqp_server.wire.frames import join_address, routing_key_of
 from amqp_server.wire.properties import Summary
 from amqp_server.wire.tables import to_bytes
 from persistence.backlog import Backlog
+from persistence.errors import Unreadable
 from persistence.message import NEVER, Message
 
 if TYPE_CHECKING:
@@ -49,7 +50,11 @@ class Outbox(Job):
                 self._timer.set_by(self._paused_until_ms)
                 return
             seq = backlog.first()
-            letter = backlog.read(seq)
+            try:
+                letter = backlog.read(seq)
+            except Unreadable:
+                self._queue.vhost.broker.stalls.when_readable(backlog, self.run)
+                return
             if letter is not None:
                 scheduler.chore_bytes += len(letter.body)
                 self._send(seq, self._readdressed(letter))

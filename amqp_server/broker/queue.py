@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.answers import Answer, given
@@ -16,10 +18,12 @@ from amqp_server.broker.queue_settings import UNLIMITED, QueueSettings
 from amqp_server.broker.retries import Retries, retry_later
 from amqp_server.broker.scheduler import CHORE_MESSAGES, Scheduler
 from amqp_server.broker.subscriptions import Terms, is_subscription
+from amqp_server.broker.unsettled import Unsettled
 from amqp_server.wire.errors import not_found, precondition_failed
 from amqp_server.wire.properties import NO_TTL, Summary, with_header
 from amqp_server.wire.tables import Table, encode_field
 from persistence.backlog import Backlog
+from persistence.errors import Unreadable
 from persistence.message import NEVER, Message
 
 if TYPE_CHECKING:
@@ -60,6 +64,7 @@ class Queue(Destination):
         self.counters = Counters()
         self.outbox: Outbox | None = None
         self.waiting: Retries | None = None  # from the first delayed retry on
+        self._unsettled: Unsettled | None = None
         self.consumers = Consumers(self)
         self.expiry = MessageExpiry(self)
         self.lease = Lease(self)
@@ -152,8 +157,33 @@ class Queue(Destination):
     def count_delayed(self) -> int:
         return 0 if self.waiting is None else self.waiting.backlog.ready
 
+    def count_damaged(self) -> int:
+        return sum([each.damaged for each in self.backlogs() if each is not None])
+
+    def count_dead_letters(self) -> int:
+        """Those that have yet to reach their next queue, apart from damaged ones."""
+        count = 0 if self._unsettled is None else len(self._unsettled.settlements)
+        if self.outbox is not None:
+            backlog = self.outbox.backlog
+            count += backlog.ready + backlog.out - backlog.damaged
+        return count
+
+    def read_error(self) -> str | None:
+        """Why some of its messages can't be read now."""
+        for backlog in self.backlogs():
+            if backlog is not None and backlog.read_error is not None:
+                return backlog.read_error
+        return None
+
+    def when_readable(self, callback: Callable[[], None]) -> None:
+        """Call this after `Unreadable`, to try again later."""
+        self.vhost.broker.stalls.when_readable(self.backlog, callback)
+
     def take(self) -> Delivery | None:
-        """The first ready message. None can also mean that too many had expired before it."""
+        """The first ready message. None can also mean that too many had expired before it.
+
+        Raises `Unreadable` if it can't be read now.
+        """
         backlog = self.backlog
         for _ in range(CHORE_MESSAGES):
             if not backlog.ready:
@@ -174,6 +204,7 @@ class Queue(Destination):
         return None
 
     def get(self) -> Delivery | None:
+        """None means that it is empty. Raises `Unreadable`."""
         self.lease.renew()
         delivery = None
         while delivery is None and self.count_ready():
@@ -188,8 +219,24 @@ class Queue(Destination):
         return given((self.count_ready(), len(self.consumers.all)))
 
     def pull(self) -> Answer:
-        """A delivery or None, and how many messages are left."""
-        return given((self.get(), self.backlog.ready))
+        """A delivery or None, and how many messages are left. None with some left means: ask again.
+
+        So no message is taken for a client that has gone while a read kept it waiting.
+        """
+        try:
+            return given((self.get(), self.backlog.ready))
+        except Unreadable as error:
+            self.lease.waiting_gets += 1
+            readable = self.vhost.broker.stalls.readable(self.backlog)
+            return readable.then(partial(self._after_stalled_pull, self.term, str(error)))
+
+    def _after_stalled_pull(self, term: int, problem: str, is_readable: bool) -> Answer:
+        self.lease.waiting_gets -= 1
+        self.require_existing()
+        self.lease.renew()
+        if not is_readable and term == self.term:
+            raise precondition_failed(f"{self.describe()} has messages, but {problem}")
+        return given((None, 1))
 
     def adopt(self, message: Message) -> Answer:
         """Take in a message that is being moved, if there is room, and give the final outcome."""
@@ -213,16 +260,26 @@ class Queue(Destination):
         return False
 
     def delete(self, if_unused: bool, if_empty: bool) -> int:
-        """Return how many ready and delayed messages went with it."""
+        """Return how many ready, delayed and damaged messages went with it."""
         if self.is_deleted:
             return 0
         count = self.count_ready() + self.count_delayed()
-        if if_empty and count:
-            raise precondition_failed(f"{self.describe()} not empty")
+        if if_empty:
+            self._require_empty(count)
+        count += self.count_damaged()
         if if_unused and self.consumers.all:
             raise precondition_failed(f"{self.describe()} in use")
         self.vhost.delete_queue(self)
         return count
+
+    def _require_empty(self, visible: int) -> None:
+        refusal = f"{self.describe()} not empty"
+        if visible:
+            raise precondition_failed(refusal)
+        if damaged := self.count_damaged():
+            raise precondition_failed(f"{refusal}: {damaged} messages are set aside as damaged")
+        if letters := self.count_dead_letters():
+            raise precondition_failed(f"{refusal}: {letters} dead letters have yet to leave")
 
     def retire(self) -> None:
         """Delete it, unless it has a consumer by the time that can be done."""
@@ -238,7 +295,7 @@ class Queue(Destination):
 
     def reject(self, delivery: Delivery) -> None:
         if not self.is_deleted:
-            self._bury(delivery.seq, delivery.body_bytes, "rejected")
+            self._settle(partial(self._bury, delivery.seq, delivery.body_bytes, "rejected"))
 
     def requeue(self, delivery: Delivery, failed: bool = False) -> None:
         if self.is_deleted:
@@ -246,14 +303,28 @@ class Queue(Destination):
         if self.settings.counts_returns and not self.vhost.broker.is_stopping:
             returns = self.backlog.returns_of(delivery.seq) + 1
             if returns > self.settings.delivery_limit:
-                self._bury(delivery.seq, delivery.body_bytes, "delivery_limit")
+                self._settle(
+                    partial(self._bury, delivery.seq, delivery.body_bytes, "delivery_limit")
+                )
                 return
             delay_ms = self.settings.retry_delay_ms(returns, failed)
             if delay_ms:
-                retry_later(self, delivery, returns, delay_ms)
+                self._settle(partial(retry_later, self, delivery, returns, delay_ms))
                 return
             self.backlog.set_returns(delivery.seq, returns)
         self._give_back(delivery.seq, delivery.body_bytes, delivery.due_ms)
+
+    def _settle(self, settlement: Callable[[], None]) -> None:
+        """Do what may have to read an out message: now, or else in order once that can be done."""
+        unsettled = self._unsettled
+        if unsettled is None or not unsettled.settlements:
+            try:
+                settlement()
+                return
+            except Unreadable:
+                stalls = self.vhost.broker.stalls
+                unsettled = self._unsettled = Unsettled(self.scheduler, stalls, self.backlog)
+        unsettled.add(settlement)
 
     def put_back(self, message: Message, returns: int, due_ms: int, may_repeat: bool) -> None:
         """A message has waited for its retry. It goes ahead of the others of its priority."""
@@ -282,7 +353,7 @@ class Queue(Destination):
         self.consumers.offer()
 
     def drop(self, seq: int, reason: str) -> None:
-        """Dead-letter a ready message."""
+        """Dead-letter a ready message. Raises `Unreadable`, and then it stays ready."""
         message = self.backlog.read(seq)
         if message is not None:
             self.backlog.take(seq, len(message.body))
@@ -292,7 +363,7 @@ class Queue(Destination):
         if self.settings.dead_letter_exchange is not None:
             message = self.backlog.read(seq)
             if message is None:
-                self.backlog.damaged += 1
+                self.backlog.set_aside(seq, body_bytes)
                 return
             self.scheduler.chore_bytes += message.memory_bytes
             self.vhost.dead_letters.add(self, message, reason, self.backlog.may_repeat(seq))
@@ -330,8 +401,8 @@ class Queue(Destination):
         self.stores_all = True
 
     def purge(self) -> int:
-        delayed = 0 if self.waiting is None else self.waiting.backlog.purge()
-        return self.backlog.purge() + delayed
+        delayed = 0 if self.waiting is None else _purge(self.waiting.backlog)
+        return _purge(self.backlog) + delayed
 
     def storage_key(self) -> list[object]:
         return ["queue", self.vhost.name, self.name]
@@ -354,6 +425,9 @@ class Queue(Destination):
     def stop_timers(self) -> None:
         for timer in self.expiry.timer, self.lease.timer, self.limit.timer:
             timer.cancel()
+        self.expiry.is_stalled = False
+        if self._unsettled is not None:
+            self._unsettled.stop()
         if self.outbox is not None:
             self.outbox.stop()
         if self.waiting is not None:
@@ -382,6 +456,11 @@ class Queue(Destination):
             consumer.is_active = False
             consumer.cancelled()
         self.consumers.all.clear()
+
+
+def _purge(backlog: Backlog) -> int:
+    backlog.give_back_damaged()
+    return backlog.purge()
 
 
 def _with_delivery_count(message: Message, count: int) -> Message:

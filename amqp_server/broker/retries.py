@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class Retries(WaitingRoom):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
-        super().__init__(queue.scheduler, backlog)
+        super().__init__(queue.scheduler, queue.vhost.broker.stalls, backlog)
         self.doubtful_until_ms = NEVER  # it may have died before it came here
         self._queue = queue
 
@@ -32,11 +32,14 @@ class Retries(WaitingRoom):
 
 
 def retry_later(queue: Queue, delivery: Delivery, returns: int, delay_ms: int) -> None:
-    """One that expires meanwhile goes back just then, for its queue to dead-letter."""
+    """One that expires meanwhile goes back just then, for its queue to dead-letter.
+
+    Raises `Unreadable` before it has changed anything.
+    """
     backlog = queue.backlog
     message = backlog.read(delivery.seq)
     if message is None:
-        backlog.damaged += 1
+        backlog.set_aside(delivery.seq, delivery.body_bytes)
         return
     if queue.waiting is None:
         queue.waiting = Retries(queue, queue.vhost.store.open_backlog(queue.durable))

@@ -8,7 +8,7 @@ from persistence.page import READY, SLOT_BITS, SLOT_MASK, Page
 
 
 def read_if(backlog: Backlog, seq: int, state: int) -> Message | None:
-    """The message, provided that it is still `READY`, or still `OUT`."""
+    """The message, provided that it is still `READY`, or still `OUT`. Raises `Unreadable`."""
     page = backlog.pages.get(seq >> SLOT_BITS)
     if page is None or not page.states[seq & SLOT_MASK] & state:
         return None
@@ -32,7 +32,10 @@ class Scan:
         self.spans = spans
 
     def next_page(self) -> Iterator[tuple[int, Message]]:
-        """The ready messages of one page, in delivery order. Each is passed once it is yielded."""
+        """The ready messages of one page, in delivery order. Each is passed once it is yielded.
+
+        After `Unreadable`, the next call goes on with the message that couldn't be read.
+        """
         span = self.spans[0]
         page = self._find_page(*span)
         if page is None:
@@ -40,8 +43,9 @@ class Scan:
             return
         end = min(span[2], page.seq(0) + page.count)
         for seq in range(max(span[1], page.seq(0)), end):
+            message = read_if(self._backlog, seq, READY)
             span[1] = seq + 1
-            if message := read_if(self._backlog, seq, READY):
+            if message is not None:
                 yield seq, message
 
     def _find_page(self, rank: int, start: int, end: int) -> Page | None:

@@ -12,18 +12,21 @@ from typing import Final
 from amqp_server.broker.answers import Answer
 from amqp_server.broker.destination import FAILED
 from amqp_server.broker.scheduler import Scheduler, Timer
+from amqp_server.broker.stalls import Stalls
 from amqp_server.broker.under_way import RETRY_MS, has_room_under_way
 from persistence.backlog import Backlog
 from persistence.due import due_messages
+from persistence.errors import Unreadable
 from persistence.message import Message
 
 _LOOKUP_COST: Final = 4  # in messages moved: it may read an extent to find a single one
 
 
 class WaitingRoom:
-    def __init__(self, scheduler: Scheduler, backlog: Backlog) -> None:
+    def __init__(self, scheduler: Scheduler, stalls: Stalls, backlog: Backlog) -> None:
         self.backlog = backlog  # a message's `due_ms` is when it leaves
         self.scheduler = scheduler
+        self._stalls = stalls
         self._is_stopped = False
         self.doubtful_until_ms = scheduler.now_ms  # one that is due later can't have gone before
         self._timer = Timer(scheduler, self._on_timer)
@@ -39,6 +42,13 @@ class WaitingRoom:
         return seq
 
     def _on_timer(self) -> None:
+        if not self._is_stopped:
+            try:
+                self._release_due()
+            except Unreadable:
+                self._stalls.when_readable(self.backlog, self._on_timer)
+
+    def _release_due(self) -> None:
         backlog, scheduler = self.backlog, self.scheduler
         spent = 0
         while backlog.due_ms <= scheduler.now_ms and spent < scheduler.chore_budget():

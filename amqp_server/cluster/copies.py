@@ -17,6 +17,7 @@ from typing import Any, Final
 from amqp_server.cluster.replication import Records
 from persistence.backlog import Backlog, Tap
 from persistence.copying import out_messages, page_holding, place_at, reclaim
+from persistence.errors import Unreadable
 from persistence.message import Message
 from persistence.page import DURABLE, GONE, SLOT_BITS, Page
 from persistence.store import Store
@@ -30,6 +31,7 @@ ROLES: Final = 3
 RECORD_BYTES: Final = 32
 _CHUNK_BYTES: Final = 1024 * 1024
 _UNREAD_BYTES: Final = 1024  # a chunk's charge for a page that it looks at, or a blind removal
+_STALLED: Final = object()  # in place of a record that can't be read now
 _IS_HELD: Final = bytes([GONE, *[1] * 255])
 
 
@@ -125,7 +127,7 @@ class Copy:
         ]
 
     def apply(self, records: Records) -> None:
-        """Raises `OSError` or `DamagedData` if a message can't be put back between saved ones."""
+        """Raises `OSError`, `DamagedData` or `Unreadable`, with the earlier records applied."""
         for each in records:
             record: list[Any] = each
             operation: int = record[0]
@@ -165,13 +167,16 @@ def _remove(backlog: Backlog, seq: int, body_bytes: int, acknowledged: bool) -> 
 
 
 def _purge(backlog: Backlog, staying: list[int]) -> None:
-    for seq in staying:
-        if page_holding(backlog, seq) is not None:
-            message = backlog.read(seq)
-            if message is not None:
-                backlog.take(seq, len(message.body))
-    backlog.purge()
-    reclaim(backlog)
+    backlog.give_back_damaged()
+    try:
+        for seq in staying:
+            if page_holding(backlog, seq) is not None:
+                message = backlog.read(seq)
+                if message is not None:
+                    backlog.take(seq, len(message.body))
+        backlog.purge()
+    finally:
+        reclaim(backlog)
 
 
 class CopyDifferences:
@@ -180,20 +185,23 @@ class CopyDifferences:
     def __init__(self, copy: Copy) -> None:
         self._copy = copy
         self._old_pages: dict[int, int] = {}
-        self._unreadable: list[int] = []
+        self._damaged: list[int] = []
         for role, backlog in copy.present():
             backlog.start_pages(0)
             self._old_pages[role] = backlog.next_page
 
     def is_whole(self) -> bool:
-        return not self._unreadable
+        return not self._damaged
 
-    def chunks(self, inventory: Any) -> Iterator[tuple[Records, int]]:
+    def chunks(self, inventory: Any) -> Iterator[tuple[Records, int] | None]:
         theirs = {(role, number): states for role, number, states in inventory}
         records: Records = []
         size_bytes = 0
         for record, cost_bytes in self._steps(theirs):
-            if record is not None:
+            if record is _STALLED:  # what was read goes now, or a removal could overtake it
+                yield (records, size_bytes) if records else None
+                records, size_bytes = [], 0
+            elif record is not None:
                 records.append(record)
             size_bytes += cost_bytes
             if size_bytes >= _CHUNK_BYTES:
@@ -208,7 +216,7 @@ class CopyDifferences:
             for page in [each for each in backlog.pages.values() if each.number < end]:
                 packed = theirs.get((role, page.number))
                 states = b"" if packed is None else zlib.decompress(packed)
-                yield from _missing(role, backlog, page, states, self._unreadable)
+                yield from _missing(role, backlog, page, states, self._damaged)
         for (role, number), packed in theirs.items():
             yield None, _UNREAD_BYTES
             for seq in _surplus(self._copy.backlogs[role], number, zlib.decompress(packed)):
@@ -223,20 +231,33 @@ def _surplus(backlog: Backlog | None, number: int, theirs: bytes) -> list[int]:
     return [number << SLOT_BITS | slot for slot in slots]
 
 
+def _is_stalled_at(backlog: Backlog, seq: int) -> bool:
+    try:
+        backlog.read(seq)
+    except Unreadable:
+        return True
+    return False
+
+
 def _missing(
-    role: int, backlog: Backlog, page: Page, theirs: bytes, unreadable: list[int]
+    role: int, backlog: Backlog, page: Page, theirs: bytes, damaged: list[int]
 ) -> Iterator[tuple[object, int]]:
     yield None, _UNREAD_BYTES
     if _held_slots(page) == theirs:
         return
     for slot in range(page.count):
-        state, seq = page.states[slot], page.seq(slot)
-        if state == GONE or (slot < len(theirs) and theirs[slot] != GONE):
+        if slot < len(theirs) and theirs[slot] != GONE:
             continue
+        seq = page.seq(slot)
+        while page_holding(backlog, seq) is page and _is_stalled_at(backlog, seq):
+            yield _STALLED, 0
+        if page_holding(backlog, seq) is not page:
+            continue
+        state = page.states[slot]
         message = backlog.read(seq)
         page.recently_used = False  # so that copying doesn't push out what consumers need
         if message is None:
-            unreadable.append(seq)
+            damaged.append(seq)
         else:
             record = _put_record(
                 role, seq, page.rank, state & DURABLE != 0, message.due_ms, message

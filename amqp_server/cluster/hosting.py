@@ -116,7 +116,8 @@ class Host(Receipts):
     def _pulled(self, got: tuple[Delivery | None, int]) -> Answer:
         delivery, left = got
         if delivery is None:
-            self.queue.counters.get_empty += 1
+            if not left:
+                self.queue.counters.get_empty += 1
             return given([None, left])
         return given([self.lend(delivery, delivery.hand_over(), False), left])
 

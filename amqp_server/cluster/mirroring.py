@@ -10,7 +10,7 @@ from amqp_server.cluster.messages import PLACEMENT, SPARE
 from amqp_server.cluster.peers import Peer
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.replication import Mirror
-from persistence.errors import DamagedData
+from persistence.errors import DamagedData, Unreadable
 
 if TYPE_CHECKING:
     from amqp_server.cluster.queue import ClusterQueue
@@ -52,7 +52,7 @@ class Mirroring:
     def _apply(self, peer: Peer, queue: ClusterQueue, mirror: Mirror, message: list[Any]) -> None:
         try:
             self._steward.copy_of(queue).apply(message[6])
-        except (OSError, DamagedData) as error:  # the leader will drop us, and try again later
+        except (OSError, DamagedData, Unreadable) as error:  # the leader drops us, and tries again
             log.error("cannot mirror %s: %s", queue.describe(), error)
             del self._mirrors[queue.id]
             return

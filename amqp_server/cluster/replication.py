@@ -35,8 +35,11 @@ MAX_LAG_BYTES: Final = 32 * 1024 * 1024  # of one that is catching up; then conf
 class Differences(Protocol):
     """What the leader held when a session began, against a mirror's inventory."""
 
-    def chunks(self, inventory: Any) -> Iterator[tuple[Records, int]]:
-        """Records and their size: first the messages that it lacks, then removals."""
+    def chunks(self, inventory: Any) -> Iterator[tuple[Records, int] | None]:
+        """Records and their size: first the messages that it lacks, then removals.
+
+        None means that the next can't be read now.
+        """
 
     def is_whole(self) -> bool:
         """Whether all that it lacks could be read."""
@@ -55,7 +58,7 @@ class Session:
         self.number = number
         self.incarnation = incarnation
         self.differences = differences
-        self.chunks: Iterator[tuple[Records, int]] | None = None
+        self.chunks: Iterator[tuple[Records, int] | None] | None = None
         self.is_gapless = False  # the mirror had all earlier batches when this began
         self.has_sent_all = False
         self.is_complete = False  # it has synced all of that
@@ -153,7 +156,10 @@ class Leader:
         ):
             return
         nothing: tuple[Records, int] = ([], -1)
-        records, size_bytes = next(session.chunks, nothing)
+        chunk = next(session.chunks, nothing)
+        if chunk is None:
+            return
+        records, size_bytes = chunk
         if size_bytes < 0:
             session.chunks, size_bytes = None, 0
             session.has_sent_all = session.differences.is_whole()  # or else it stalls

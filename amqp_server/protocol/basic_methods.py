@@ -91,7 +91,10 @@ def cancel(channel: Channel, tag: str, nowait: bool) -> None:
 
 
 def get(channel: Channel, name: str, no_ack: bool) -> None:
-    queue = channel.session.queue(queue_name(channel, name), "read")
+    _pull(channel, channel.session.queue(queue_name(channel, name), "read"), no_ack)
+
+
+def _pull(channel: Channel, queue: Queue, no_ack: bool) -> None:
     channel.wait_for(queue.pull(), lambda got: _send_got(channel, queue, no_ack, *got), _give_back)
 
 
@@ -104,6 +107,9 @@ def _give_back(got: tuple[Delivery | None, int]) -> None:
 def _send_got(
     channel: Channel, queue: Queue, no_ack: bool, delivery: Delivery | None, left: int
 ) -> None:
+    if delivery is None and left:  # the first message couldn't be read, and now it may be
+        _pull(channel, queue, no_ack)
+        return
     if delivery is None:
         for counters in queue.counters, channel.counters, queue.vhost.counters:
             counters.get_empty += 1

@@ -7,6 +7,8 @@ that lived only briefly are freed by Python's young collections.
 
 import ctypes
 import gc
+import mmap
+import os
 from collections.abc import Callable
 
 import psutil
@@ -42,11 +44,19 @@ def tune_garbage_collector() -> None:
     gc.set_threshold(3000, 10, 1000)
 
 
+def _open_statm() -> int | None:
+    """Linux's figures for this process. It stays open, so measuring needs no spare descriptor."""
+    try:
+        return os.open("/proc/self/statm", os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+
+
 class Heap:
     def __init__(self, broker: Broker, loop: Loop) -> None:
         self._broker = broker
         self._loop = loop
-        self._process = psutil.Process()
+        self._statm = _open_statm()
         # Now, and the least since the last trim and the last collection.
         self.used_bytes = self.trimmed_bytes = self._collected_bytes = self._resident_bytes()
         self._most_objects_bytes = 0  # since the last collection
@@ -54,7 +64,9 @@ class Heap:
         self._has_worked = False  # since it was last trimmed when idle
 
     def _resident_bytes(self) -> int:
-        return self._process.memory_info().rss
+        if self._statm is None:
+            return psutil.Process().memory_info().rss
+        return int(os.pread(self._statm, 256, 0).split()[1]) * mmap.PAGESIZE
 
     def _objects_bytes(self) -> int:
         """An estimate, for connections and all that they declare."""
@@ -100,3 +112,8 @@ class Heap:
         _trim(0)
         self.used_bytes = self.trimmed_bytes = self._resident_bytes()
         self._next_ms = self._broker.scheduler.now_ms + _INTERVAL_MS
+
+    def close(self) -> None:
+        if self._statm is not None:
+            os.close(self._statm)
+            self._statm = None

@@ -10,6 +10,7 @@ _LOGGERS = (
     "amqp_server.broker.dead_letters",
     "amqp_server.broker.patterns",
     "amqp_server.broker.policies",
+    "amqp_server.broker.stalls",
     "amqp_server.protocol.channel",
     "amqp_server.protocol.connection",
     "amqp_server.server.listeners",

@@ -35,7 +35,8 @@ class Resources:
         self._storage = storage
         self._connections = connections
         self._space = Space(broker.store, storage, settings)
-        self._memory = Memory(broker, Heap(broker, loop), settings.memory_limit, connections)
+        self._heap = Heap(broker, loop)
+        self._memory = Memory(broker, self._heap, settings.memory_limit, connections)
         self.memory_limit_bytes = self._memory.limit_bytes
         self.disk_free_limit_bytes = self._space.limit_bytes
         self.memory_bytes = self.disk_free_bytes = 0
@@ -78,3 +79,4 @@ class Resources:
     def close(self) -> None:
         self._timer.cancel()
         self._space.close()
+        self._heap.close()

@@ -85,7 +85,7 @@ class Space:
             large.release()
         if not storage.checkpoints.is_running():
             self._take_back()
-        self.free_bytes = self._store.disk.free_bytes() + large.held_bytes + self._small.held_bytes
+        self.free_bytes = self._unreserved_bytes() + large.held_bytes + self._small.held_bytes
         needed_bytes = max(self.limit_bytes, large.size_bytes * 5 // 4)
         is_short = is_failing or pager.write_error is not None or self.free_bytes < needed_bytes
         pager.write_error = None  # so that it tries again
@@ -95,6 +95,13 @@ class Space:
         storage.tidy(is_short)
         return is_short
 
+    def _unreserved_bytes(self) -> int:
+        """A disk that can't say, such as a network one that is away, counts as full meanwhile."""
+        try:
+            return self._store.disk.free_bytes()
+        except OSError:
+            return 0
+
     def _lend_for_last_messages(self) -> None:
         """A consumer may keep a few until more come, and none come until the disk is freed."""
         has_failed = self._storage.checkpoints.error is not None
@@ -102,7 +109,7 @@ class Space:
             self._lend_if_full()
 
     def _lend_if_full(self) -> None:
-        if self._store.disk.free_bytes() < _SMALL_RESERVE_BYTES // 2:
+        if self._unreserved_bytes() < _SMALL_RESERVE_BYTES // 2:
             self._storage.journal.is_paused = True  # or it would take the room for good
             self._small.release(self._small.held_bytes // 2)
 

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import logging
-import pkgutil
+import os
 from functools import partial
 
 from starlette.exceptions import HTTPException
@@ -29,10 +29,12 @@ log = logging.getLogger(__name__)
 
 _FORWARD_S = 25
 _NO_CONSOLE = "there is no web console: run `amqp-server monitor`, or use the API under /api/"
+# Not pkgutil, which finds no modules where it can't open the folder, and says nothing.
 ENDPOINTS: list[Endpoint] = [
     endpoint
-    for module in pkgutil.iter_modules(routes.__path__, f"{routes.__name__}.")
-    for endpoint in importlib.import_module(module.name).routes.endpoints
+    for name in sorted(os.listdir(routes.__path__[0]))
+    if name.endswith(".py") and not name.startswith("_")
+    for endpoint in importlib.import_module(f"{routes.__name__}.{name[:-3]}").routes.endpoints
 ]
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from amqp_server.server.halt import halting_on_bugs
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import Node
 from amqp_server.server.settings import StartupError
+from amqp_server.wire.errors import ChannelError, ReplyCode
 from management.api.rates import Rates
 
 if TYPE_CHECKING:
@@ -34,6 +36,19 @@ async def running(node: Node, serve_api: Callable[[], Awaitable[None]]) -> Async
                 yield
                 inner.cancel_scope.cancel()
         outer.cancel_scope.cancel()
+
+
+def _import_whole(name: str) -> Any:
+    """If descriptors run out on the way, leave no half-imported package for the next attempt."""
+    before = set(sys.modules)
+    try:
+        return importlib.import_module(name)
+    except (OSError, ImportError):
+        for added in sorted(sys.modules.keys() - before):
+            package = added.rpartition(".")[0]
+            if package and package not in sys.modules:
+                del sys.modules[added]
+        raise
 
 
 class HttpListeners:
@@ -67,13 +82,17 @@ class HttpListeners:
     async def _load(self) -> "HttpServer":
         async with self._loading:
             if self._server is None:
-                name = "management.api.serving"
-                serving = await trio.to_thread.run_sync(importlib.import_module, name)
+                serving = await trio.to_thread.run_sync(_import_whole, "management.api.serving")
                 self._server = serving.HttpServer(self._node, self._rates)
         return self._server
 
     async def _answer_peer(self, payload: list[Any]) -> str:
-        return await (await self._load()).answer_peer(payload)
+        try:
+            server = await self._load()
+        except OSError as error:
+            detail = f"the other node can't load its HTTP API: {error.strerror}"
+            raise ChannelError(ReplyCode.RESOURCE_ERROR, detail) from None
+        return await server.answer_peer(payload)
 
     async def _serve(self, stream: trio.SocketStream, port: Port) -> None:
         try:

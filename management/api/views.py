@@ -52,8 +52,11 @@ def _policy(thing: Queue | Exchange) -> Json:
 
 def exchange_figures(rates: Rates, exchange: Exchange) -> Json:
     """This node's."""
-    delayed = {} if exchange.delay is None else {"messages_delayed": exchange.count_delayed()}
-    return statistics(rates.measure(exchange)) | delayed
+    figures = statistics(rates.measure(exchange))
+    if exchange.delay is not None:
+        figures["messages_delayed"] = exchange.count_delayed()
+        figures["messages_damaged"] = exchange.count_damaged()
+    return figures
 
 
 def exchange_view(exchange: Exchange, figures: Json) -> Json:
@@ -93,6 +96,9 @@ def _queue_figures(rates: Rates, queue: Queue) -> Json:
             (each.tag for each in consumers if is_single and each.is_active), None
         ),
         "messages_delayed": queue.count_delayed(),
+        "messages_damaged": queue.count_damaged(),
+        "dead_letters_waiting": queue.count_dead_letters(),
+        "read_error": queue.read_error(),
         "message_bytes": backlog.ready_bytes + backlog.out_bytes,
         "message_bytes_ready": backlog.ready_bytes,
         "message_bytes_unacknowledged": backlog.out_bytes,

@@ -1,5 +1,6 @@
 """`amqp-server data`: check, repair and back up a data directory."""
 
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from management.cli.configuration import ENV_PREFIX
 from management.cli.empty_values import NonEmptyPath, refuse_empty
 from management.text import printable
 from persistence.backup import back_up
-from persistence.disk import Directory
-from persistence.errors import StorageError
+from persistence.errors import StorageError, Unreadable
 from persistence.inspection import Inspection
+from persistence.journal_scan import Stretch
+from persistence.retrying import BLOCK_BYTES, RetryingDirectory
 
 _data_dir_option = click.option(
     "--data-dir",
@@ -27,15 +29,29 @@ _data_dir_option = click.option(
     envvar=f"{ENV_PREFIX}_DATA_DIR",
     help="[default: your user data directory]",
 )
+_skip_option = click.option(
+    "--skip-bad-sectors",
+    "skips",
+    is_flag=True,
+    help="Count what keeps giving an I/O error as damaged. Only for a disk that won't recover.",
+)
+_READ_ADVICE = (
+    "; no message was given up. Try again once the disk works, or add --skip-bad-sectors if it "
+    "never will"
+)
 
 
 @contextmanager
-def _opened(path: Path, purpose: str, lock: bool = True) -> Iterator[Directory]:
+def _opened(
+    path: Path, purpose: str, lock: bool = True, skips: bool = False
+) -> Iterator[RetryingDirectory]:
     try:
-        with closing(Directory(path, lock)) as directory:
+        with closing(RetryingDirectory(path, lock, skips)) as directory:
             yield directory
     except (StorageError, OSError) as error:
-        raise click.ClickException(printable(f"cannot {purpose} {path}: {error}")) from None
+        cause = error.__cause__ if isinstance(error, Unreadable) else error
+        advice = _READ_ADVICE if getattr(cause, "errno", None) == errno.EIO else ""
+        raise click.ClickException(printable(f"cannot {purpose} {path}: {error}{advice}")) from None
 
 
 def _say(line: str) -> None:
@@ -52,8 +68,18 @@ def _has_faults(inspection: Inspection) -> bool:
     return bool(inspection.damaged or _broken_invariants(inspection))
 
 
-def _inspect(directory: Directory) -> Inspection:
+def _note_skipped_journal(directory: RetryingDirectory, inspection: Inspection) -> None:
+    """Zeros at the journal's end look like unused room, but there may have been batches."""
+    for name in inspection.journal.names:
+        for offset in sorted(directory.bad_offsets.get(name, ())):
+            stretch = Stretch(name, offset, BLOCK_BYTES, "a bad sector")
+            inspection.journal.damaged.append(stretch)
+            inspection.damaged.append(stretch)
+
+
+def _inspect(directory: RetryingDirectory) -> Inspection:
     inspection = Inspection(directory)
+    _note_skipped_journal(directory, inspection)
     for stretch in inspection.damaged:
         _say(str(stretch.as_error()))
     for tail in inspection.journal.torn:
@@ -76,9 +102,10 @@ def data() -> None:
 
 @data.command()
 @_data_dir_option
-def check(data_dir: Path) -> None:
+@_skip_option
+def check(data_dir: Path, skips: bool) -> None:
     """Read all that a stopped broker has stored, and name what is wrong. Changes nothing."""
-    with _opened(data_dir, "check") as directory:
+    with _opened(data_dir, "check", skips=skips) as directory:
         if _has_faults(_inspect(directory)):
             raise click.ClickException("found damage; `amqp-server data repair` saves the rest")
     _say("no damage found")
@@ -86,9 +113,10 @@ def check(data_dir: Path) -> None:
 
 @data.command()
 @_data_dir_option
-def repair(data_dir: Path) -> None:
+@_skip_option
+def repair(data_dir: Path, skips: bool) -> None:
     """Save all that is intact, and keep the damaged bytes aside. The broker must be stopped."""
-    with _opened(data_dir, "repair") as directory:
+    with _opened(data_dir, "repair", skips=skips) as directory:
         if data_dir.stat().st_uid != os.geteuid() and os.geteuid() == 0:
             raise StorageError("run this as its owner, who could not read files that root makes")
         inspection = _inspect(directory)
@@ -107,14 +135,15 @@ def repair(data_dir: Path) -> None:
 @data.command()
 @_data_dir_option
 @click.argument("target", type=NonEmptyPath(file_okay=False))
-def backup(data_dir: Path, target: Path) -> None:
+@_skip_option
+def backup(data_dir: Path, target: Path, skips: bool) -> None:
     """Copy the data of a running or stopped broker to TARGET, a new or empty directory.
 
     The copy is checked. To restore it, serve it with --data-dir.
     """
     raise_descriptor_limit()  # every page file is open at once
     with (
-        _opened(data_dir, "back up", lock=False) as source,
+        _opened(data_dir, "back up", lock=False, skips=skips) as source,
         _opened(target, f"back up {data_dir} to") as copy,
     ):
         if copy.names():

@@ -18,6 +18,8 @@ _QUEUE_COLUMNS: Columns = {
     "ready": "messages_ready",
     "unacked": "messages_unacknowledged",
     "delayed": lambda item: item.get("messages_delayed") or None,
+    "damaged": lambda item: item.get("messages_damaged") or None,
+    "trouble": "read_error",
     "consumers": "consumers",
     "flags": flags("durable", "exclusive", "auto_delete"),
     "policy": "policy",
@@ -100,7 +102,7 @@ def purge_queues(api: ApiClient, names: tuple[str, ...], vhost: str, yes: bool) 
 @queue.command("delete")
 @options.names_argument
 @options.vhost_option
-@click.option("--if-empty", is_flag=True, help="Refuse if it has ready messages.")
+@click.option("--if-empty", is_flag=True, help="Refuse if any message waits in it.")
 @click.option("--if-unused", is_flag=True, help="Refuse if it has consumers.")
 @options.yes_option
 @with_api

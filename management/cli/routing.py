@@ -17,6 +17,7 @@ _EXCHANGE_COLUMNS: Columns = {
     "name": lambda item: item["name"] or "(default)",
     "type": "type",
     "delayed": "messages_delayed",
+    "damaged": lambda item: item.get("messages_damaged") or None,
     "flags": flags("durable", "internal", "auto_delete"),
     "policy": "policy",
     "arguments": "arguments",

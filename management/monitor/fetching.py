@@ -15,7 +15,7 @@ QUEUES_INSPECTED = 5
 QUEUE_FIELDS = (
     *("name", "vhost", "durable", "exclusive", "auto_delete", "type", "policy", "message_stats"),
     *("messages", "messages_ready", "messages_unacknowledged", "messages_delayed"),
-    "oldest_message_age_ms",
+    *("oldest_message_age_ms", "messages_damaged", "read_error"),
     *("consumers", "consumers_at_prefetch"),
     *("node", "state", "reason", "synchronised_slave_nodes", "syncing", "message_bytes"),
     *("copies_wanted", "copies_missing"),
@@ -83,7 +83,7 @@ def fetch_suspects(api: ApiClient) -> Suspects:
     """Every kind of trouble leaves messages in a queue, so the fullest are the ones to watch.
 
     A redelivery loop may be of one message, so it gets a search of its own when there is need.
-    So does a cluster's queue that is down or short of copies.
+    So does a cluster's queue that is down or short of copies, and one with damaged messages.
     """
     queues = _highest(api, "/api/queues", "messages", QUEUE_FIELDS)
     if len(queues) == PAGE_SIZE and queues[-1].number("messages"):
@@ -95,7 +95,15 @@ def fetch_suspects(api: ApiClient) -> Suspects:
         known = {queue.key for queue in queues}
         others = _highest(api, "/api/queues", "copies_missing", QUEUE_FIELDS)
         queues += [each for each in others if each.raw("copies_missing") and each.key not in known]
+    if len(queues) >= PAGE_SIZE and _has_damage(api):
+        known = {queue.key for queue in queues}
+        others = _highest(api, "/api/queues", "messages_damaged", QUEUE_FIELDS)
+        queues += [it for it in others if it.raw("messages_damaged") and it.key not in known]
     return Suspects(queues, _full_consumers(api, queues))
+
+
+def _has_damage(api: ApiClient) -> bool:
+    return bool(api.get("/api/overview", columns="messages_damaged").get("messages_damaged"))
 
 
 def _lacks_copies(api: ApiClient) -> bool:

@@ -7,13 +7,14 @@ from rich.cells import cell_len
 from management.client import ApiClient
 from management.monitor.drawing import line
 from management.monitor.fetching import QUEUE_FIELDS, fetch_all
-from management.monitor.model import Record, Vitals
+from management.monitor.model import Record, Suspects, Vitals
 from management.monitor.picture import Picture
 from management.monitor.table import Column, applicable
+from management.monitor.trouble import Detector, broker_trouble
 from management.monitor.views.queues import Queues
 from management.monitor.views.subscriptions import Subscriptions
 
-# Trouble takes more than one reading to see, and the rest would make the lines long.
+# Most trouble takes more than one reading to see, and the rest would make the lines long.
 _LEFT_OUT = ("TROUBLE", "ACK/s", "REDELIV/s", "TYPE")
 
 
@@ -26,6 +27,9 @@ def snapshot(api: ApiClient, vitals: Vitals) -> Iterator[str]:
     yield ""
     subscriptions = fetch_all(api, "/api/subscriptions")
     yield from _section("Subscriptions", Subscriptions.columns, subscriptions, picture)
+    if troubles := broker_trouble(vitals) + Detector().examine(Suspects(queues), 0):
+        yield from ("", f"Trouble: {len(troubles):,}")
+        yield from (f"{each.subject} {each.sentence}. {each.advice}" for each in troubles)
 
 
 def _section(

@@ -18,6 +18,15 @@ STUCK_S = 10
 RECENT_S = 60
 FEWEST_REDELIVERIES = 3
 
+_DAMAGE_ADVICE = (
+    "Stop the broker, and put the file that its log names back from a backup, or run "
+    "`amqp-server data repair` to give those messages up."
+)
+_READ_ADVICE = (
+    "Nothing is lost, and the broker keeps trying. Check the disk and `ulimit -n`. For a sector "
+    "that stays bad, see `amqp-server data repair --help`."
+)
+
 
 @dataclass(frozen=True)
 class Trouble:
@@ -46,6 +55,7 @@ class Detector:
             while len(readings) > 2 and readings[0][0] < now_s - TREND_S:
                 readings.popleft()
             found += _lacking(queue)
+            found += _unread(queue)
             found += _looping(readings[0][1], queue)
             found += _growing([reading for _, reading in readings])
         return found
@@ -101,6 +111,19 @@ def _lacking(queue: Record) -> Iterator[Trouble]:
         yield _about(queue, "few copies", f"has {wanted - missing} of {wanted} copies", advice)
 
 
+def _storage_problems(record: Record) -> Iterator[tuple[str, str, str]]:
+    """Of a queue or a node: a tag, a sentence and advice."""
+    if damaged := record.number("messages_damaged"):
+        yield "damaged", f"has {words.count(damaged)} damaged messages set aside", _DAMAGE_ADVICE
+    if record.raw("read_error"):
+        yield "unreadable", record.text("read_error"), _READ_ADVICE
+
+
+def _unread(queue: Record) -> Iterator[Trouble]:
+    for tag, sentence, advice in _storage_problems(queue):
+        yield _about(queue, tag, sentence, advice, severe=True)
+
+
 def _growing(readings: list[Record]) -> Iterator[Trouble]:
     queue = readings[-1]
     unattended = [
@@ -138,6 +161,8 @@ def _alarms(nodes: list[Record]) -> Iterator[Trouble]:
         if node.raw("etcd_trouble"):
             advice = f"Declares and failovers wait for it. {node.text('etcd_trouble')}"
             yield Trouble(name, "can't use etcd", advice, severe=True)
+        for _, sentence, advice in _storage_problems(node):
+            yield Trouble(name, sentence, advice, severe=True)
         if unlinked := node.raw("partitions"):
             sentence = f"has no link to {printable(', '.join(unlinked))}"
             yield Trouble(name, sentence, "Check the network between them, and read its log.")

@@ -6,6 +6,7 @@ from management.api.answers import json_response
 from management.api.call import Call, Routes, find
 from management.api.errors import CUT_OFF
 from management.api.peers import cluster_of
+from management.api.reading import read_error, storage_trouble
 from management.api.routes.overview import listener_view
 from management.api.views import node_name
 from management.definitions.fields import Fields
@@ -30,6 +31,9 @@ def _alarm_verdict(call: Call, only_node: str | None) -> Response:
         if only_node in (None, node):
             raised.append({"node": node, "resource": resource})
             reasons.append(reason)
+    if only_node in (None, node_name(call.node)) and (problem := read_error(call.broker)):
+        raised.append({"node": node_name(call.node), "resource": "disk reads"})
+        reasons.append(problem)
     return _verdict(", ".join(reasons), alarms=raised) if raised else _verdict(None)
 
 
@@ -41,6 +45,12 @@ def alarms(call: Call) -> Response:
 @routes.get("health/checks/local-alarms", "healthchecks/node")
 def local_alarms(call: Call) -> Response:
     return _alarm_verdict(call, node_name(call.node))
+
+
+@routes.get("health/checks/storage")
+def storage(call: Call) -> Response:
+    """Whether this node has messages that are damaged, or that it can't read now."""
+    return _verdict(storage_trouble(call.broker))
 
 
 @routes.get("healthchecks/node/{node}")

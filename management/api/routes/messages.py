@@ -23,9 +23,11 @@ from management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
 from management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
 from management.api.leaders import find_leader
 from management.api.peers import gather_rows, shared
+from management.api.reading import patiently
 from management.api.routes.exchanges import named_exchange
 from management.api.routes.queues import named_queue
 from management.definitions.fields import Fields, Json, plain
+from persistence.errors import Unreadable
 from persistence.message import Message
 
 routes = Routes()
@@ -105,12 +107,23 @@ def message_view(message: Message, encoding: str, max_bytes: int) -> Json:
     return fields | {"payload": base64.b64encode(payload).decode(), "payload_encoding": "base64"}
 
 
-def _take(queue: Queue, count: int, mode: str) -> list[tuple[Message, Json]]:
+def _take(queue: Queue, term: int, count: int, mode: str) -> list[tuple[Message, Json]]:
     """Take them all and then settle them, so that none that is requeued comes twice."""
+    queue.require_existing()
+    if queue.term != term:
+        raise unavailable("that has just moved to another node; try again")
     deliveries: list[Delivery] = []
     taken: list[tuple[Message, Json]] = []
     size_bytes = 0
-    while len(taken) < count and size_bytes < LARGE_BODY_BYTES and (delivery := queue.get()):
+    while len(taken) < count and size_bytes < LARGE_BODY_BYTES:
+        try:
+            delivery = queue.get()
+        except Unreadable:
+            if not taken:
+                raise
+            break
+        if delivery is None:
+            break
         message = delivery.hand_over()
         size_bytes += message.memory_bytes
         deliveries.append(delivery)
@@ -130,7 +143,9 @@ async def get_messages(call: Call) -> Response:
     count, mode = min(item.number("count"), _MAX_GET_COUNT), item.choice("ackmode", *_ACK_MODES)
     encoding = item.choice("encoding", "auto", "base64")
     max_bytes = max(0, item.number("truncate", 1 << 62))
-    taken = await call.node.act(lambda: _take(queue, count, mode))
+    term = queue.term
+    taken = await patiently(call, queue.backlog, lambda: _take(queue, term, count, mode))
+    await call.node.wait_for(call.node.now(call.broker.catalog.all_synced))
     await call.node.wait_for(call.node.now(queue.barrier))
     rows = await paced(taken, lambda it: encode(message_view(it[0], encoding, max_bytes) | it[1]))
     return long_response(array_parts(rows))

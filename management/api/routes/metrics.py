@@ -37,6 +37,7 @@ _NODE = {
     "rabbitmq_process_open_fds": "fd_used",
     "rabbitmq_process_max_fds": "fd_total",
     "amqp_server_data_bytes": "data_bytes",
+    "amqp_server_messages_damaged": "messages_damaged",
 }
 _TRAFFIC = {
     "received": "publish",
@@ -61,6 +62,10 @@ _QUEUE: dict[str, Callable[[Queue], int]] = {
     "messages_unacked_bytes": lambda queue: queue.backlog.out_bytes,
     "consumers": lambda queue: len(queue.consumers.all),
     "messages_published_total": lambda queue: queue.counters.publish,
+}
+_OWN_QUEUE: dict[str, Callable[[Queue], int]] = {
+    "messages_damaged": lambda queue: queue.count_damaged(),
+    "reads_failing": lambda queue: int(queue.read_error() is not None),
 }
 
 
@@ -95,6 +100,7 @@ async def _broker_lines(call: Call) -> list[str]:
     values: dict[str, float] = {name: int(node[field]) for name, field in _NODE.items()}
     values["rabbitmq_erlang_uptime_seconds"] = node["uptime"] / 1000
     values["amqp_server_sync_seconds"] = node["sync_ms"] / 1000
+    values["amqp_server_reads_failing"] = int(node["read_error"] is not None)
     values |= {f"rabbitmq_{kind}": count for kind, count in object_totals(call).items()}
     values |= await _cluster_values(call)
     for name, field in _TRAFFIC.items():
@@ -116,7 +122,8 @@ async def metrics(call: Call) -> Response:
         filter(is_led_here, visible_queues(call)),
         lambda it: (it, _labels(vhost=it.vhost.name, queue=it.name)),
     )
-    for suffix, read in _QUEUE.items():
-        name = f"rabbitmq_queue_{suffix}"
-        lines += [_type_line(name), *await paced(queues, partial(_queue_line, name, read))]
+    for prefix, readers in ("rabbitmq", _QUEUE), ("amqp_server", _OWN_QUEUE):
+        for suffix, read in readers.items():
+            name = f"{prefix}_queue_{suffix}"
+            lines += [_type_line(name), *await paced(queues, partial(_queue_line, name, read))]
     return long_response(lines, "text/plain; version=0.0.4")

@@ -17,6 +17,7 @@ from management.api.call import MONITORING, Call, Routes, find
 from management.api.leaders import copies_view, is_led_here
 from management.api.peers import cluster_of, gather, shared, summed
 from management.api.rates import DEPTHS
+from management.api.reading import count_damaged, read_error
 from management.api.routes.connections import visible_connections
 from management.api.views import Measures, cluster_name, node_name, with_details
 from management.definitions.fields import Json
@@ -79,6 +80,16 @@ def count_down(call: Call) -> int:
     return sum(queue.is_down() for vhost in call.vhosts() for queue in vhost.queues.values())
 
 
+def _count_visible_damage(call: Call) -> int:
+    if not count_damaged(call.broker):
+        return 0
+    return sum(
+        sum(queue.count_damaged() for queue in vhost.queues.values())
+        + sum(exchange.count_damaged() for exchange in vhost.exchanges.values())
+        for vhost in call.vhosts()
+    )
+
+
 @shared
 async def _share(call: Call, _: None) -> Json:
     """What this node adds to the overview."""
@@ -87,6 +98,7 @@ async def _share(call: Call, _: None) -> Json:
     figures = {
         "object_totals": {kind: totals[kind] for kind in ("connections", "channels", "consumers")},
         "queue_totals": with_details({name: measures.pop(name) for name in DEPTHS}),
+        "messages_damaged": _count_visible_damage(call),
         "message_stats": with_details(measures),
     }
     return {
@@ -126,12 +138,20 @@ def get_cluster_name(call: Call) -> Json:
 
 
 def _size_bytes(folder: Path) -> int:
+    """0 if the folder can't be listed just now, as when there is no descriptor to spare."""
     total = 0
-    with os.scandir(folder) as entries:
+    with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):
                 total += entry.stat().st_size
     return total
+
+
+def _count_descriptors() -> int:
+    try:
+        return psutil.Process().num_fds()
+    except OSError:  # counting them takes one, so they are all in use
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 @shared
@@ -140,7 +160,7 @@ async def node_view(call: Call, _: None = None) -> Json:
     resources, data_dir = node.resources, node.settings.data_dir
     return {
         "data_bytes": await trio.to_thread.run_sync(_size_bytes, data_dir),
-        "fd_used": await trio.to_thread.run_sync(psutil.Process().num_fds),
+        "fd_used": await trio.to_thread.run_sync(_count_descriptors),
         "fd_total": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         "name": node_name(call.node),
         "type": "disc",
@@ -157,6 +177,8 @@ async def node_view(call: Call, _: None = None) -> Json:
         "disk_free_alarm": "disk" in alarms,
         "sockets_used": len(node.links.all),
         "sync_ms": round(node.storage.journal.sync_ms, 3),
+        "messages_damaged": count_damaged(call.broker),
+        "read_error": read_error(call.broker),
         "data_dir": str(data_dir),
         "exchange_types": _EXCHANGE_TYPES,
         **_membership(call),

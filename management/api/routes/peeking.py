@@ -1,5 +1,6 @@
 """Look at messages where they wait, without taking them."""
 
+from functools import partial
 from itertools import islice
 
 import trio
@@ -15,6 +16,7 @@ from management.api.call import LARGE_BODY_BYTES, Call, Routes
 from management.api.errors import bad_request
 from management.api.leaders import find_leader
 from management.api.peers import ask_each, linked_peers, shared
+from management.api.reading import patiently
 from management.api.routes.exchanges import named_exchange
 from management.api.routes.messages import message_view
 from management.api.routes.queues import named_queue
@@ -66,7 +68,8 @@ async def _read(call: Call, backlog: Backlog, state: int, chosen: Chosen, first:
     max_bytes, room_bytes = truncation(call), LARGE_BODY_BYTES
     rows: list[str] = []
     for position, (seq, known) in enumerate(chosen, first):
-        if room_bytes > 0 and (message := read_if(backlog, seq, state)):
+        read = partial(read_if, backlog, seq, state)
+        if room_bytes > 0 and (message := await patiently(call, backlog, read)):
             due_ms = None if message.due_ms == NEVER else message.due_ms
             place = {"position": position, "due_ms": due_ms}
             rows.append(encode(preview(message, max_bytes) | place | known))

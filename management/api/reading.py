@@ -1,0 +1,53 @@
+"""Read stored messages for a request, and say what is wrong with a node's."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import trio
+
+from amqp_server.broker.broker import Broker
+from management.api.call import Call
+from management.api.errors import unavailable
+from persistence.backlog import Backlog
+from persistence.errors import Unreadable
+
+Result = TypeVar("Result")
+
+_PATIENCE_S = 3  # less than a node that forwards the request waits
+
+
+async def patiently(call: Call, backlog: Backlog, read: Callable[[], Result]) -> Result:
+    """Call `read` as if within a turn, and again for a while if it raises `Unreadable`."""
+
+    def attempt() -> Result | Unreadable:
+        try:
+            return read()
+        except Unreadable as error:
+            return error
+
+    deadline = trio.current_time() + _PATIENCE_S
+    while isinstance(outcome := call.node.now(attempt), Unreadable):
+        with trio.move_on_at(deadline) as patience:
+            await call.node.wait_for(call.broker.stalls.readable(backlog))
+        if patience.cancelled_caught:
+            raise unavailable(f"{outcome}; try again later")
+    return outcome
+
+
+def count_damaged(broker: Broker) -> int:
+    """The messages that this node has set aside."""
+    return sum(backlog.damaged for backlog in broker.store.backlogs.values())
+
+
+def read_error(broker: Broker) -> str | None:
+    """Why some messages on this node can't be read now."""
+    return next((backlog.read_error for backlog in broker.stalls.backlogs()), None)
+
+
+def storage_trouble(broker: Broker) -> str | None:
+    problems = [read_error(broker)]
+    if damaged := count_damaged(broker):
+        problems.append(
+            f"{damaged} messages are set aside as damaged; see `amqp-server data repair`"
+        )
+    return "; ".join(filter(None, problems)) or None

@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-import httpx
 import msgpack
 import pytest
 
@@ -29,13 +28,13 @@ class ThreeNodes(Cluster):
         definition = {"ha-mode": mode} | ({} if parameter is None else {"ha-params": parameter})
         self.api().put("policies", "/", queue, pattern=f"^{queue}$", definition=definition)
 
-    def declare(self, node, *policy, durable=True, arguments=None):
+    def declare(self, node, *policy, durable=True, name=None, **options):
         """A new queue on that node, once it has all its copies."""
-        name = unique_name()
+        name = name or unique_name()
         if policy:
             self.set_policy(name, *policy)
         with closing(connect(node).connection) as connection:
-            connection.channel().queue_declare(name, durable=durable, arguments=arguments)
+            connection.channel().queue_declare(name, durable=durable, **options)
         self.wait_for(name, lambda queue: queue.get("copies_missing") == 0)
         return name
 
@@ -70,14 +69,18 @@ class ThreeNodes(Cluster):
             for each in paused:
                 each.process.send_signal(signal.SIGCONT)
 
-    def _etcd_call(self, path, **body):
-        return httpx.post(f"{self.etcd.url}/v3/{path}", json=body, trust_env=False).json()
+    def crash_all(self):
+        """So that every copy stays in the in-sync set."""
+        with self.pausing(*self.nodes):
+            for node in self.nodes:
+                node.kill()
+        self.expire_leases("n1", "n2", "n3")
 
     def _leases(self, names):
         start, end = (
             base64.b64encode(b"/amqp-server/default/live" + x).decode() for x in (b"/", b"0")
         )
-        entries = self._etcd_call("kv/range", key=start, range_end=end).get("kvs", [])
+        entries = self.etcd.call("kv/range", key=start, range_end=end).get("kvs", [])
         return [
             e["lease"] for e in entries if msgpack.unpackb(base64.b64decode(e["value"]))[1] in names
         ]
@@ -85,7 +88,7 @@ class ThreeNodes(Cluster):
     def expire_leases(self, *names):
         """Sooner than they would by themselves."""
         for lease in self._leases(names):
-            self._etcd_call("lease/revoke", ID=lease)
+            self.etcd.call("lease/revoke", ID=lease)
 
     @contextmanager
     def keeping_lease(self, name):
@@ -94,7 +97,7 @@ class ThreeNodes(Cluster):
 
         def renew():
             while not is_over.wait(0.2):
-                assert "TTL" in self._etcd_call("lease/keepalive", ID=lease)["result"]
+                assert "TTL" in self.etcd.call("lease/keepalive", ID=lease)["result"]
 
         with ThreadPoolExecutor() as pool:
             renewing = pool.submit(renew)
@@ -107,7 +110,7 @@ class ThreeNodes(Cluster):
     def mend(self):
         if self.etcd.process.poll() is not None:
             self.etcd.start()
-        stopped = [node for node in self.nodes if node.process.poll() is not None]
+        stopped = [n for n in self.nodes if n.process is None or n.process.poll() is not None]
         with ThreadPoolExecutor() as pool:
             list(pool.map(BrokerProcess.start, stopped))
         for node in self.nodes:
@@ -125,3 +128,11 @@ def _three(tmp_path_factory):
 def three(_three):
     _three.mend()
     return _three
+
+
+@pytest.fixture
+def own_three(tmp_path):
+    """For a test whose harm can't be mended, or that must know every queue."""
+    with closing(ThreeNodes(tmp_path)) as cluster:
+        cluster.start(3)
+        yield cluster

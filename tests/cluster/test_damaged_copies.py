@@ -11,14 +11,6 @@ from support.waiting import wait_until
 BODIES = [b"%04d" % number * 10_000 for number in range(10)]
 
 
-def crash_all(three):
-    """So that every copy stays in the in-sync set."""
-    with three.pausing(*three.nodes):
-        for node in three.nodes:
-            node.kill()
-    three.expire_leases("n1", "n2", "n3")
-
-
 def damage(node, text):
     [path] = [
         each
@@ -62,7 +54,7 @@ def test_a_copy_that_lost_messages_waits_for_a_complete_one_and_catches_up(three
         n1.start()
         three.holders(queue, 2)
     publish(connect(n1), queue, *bodies[3:], delivery_mode=2)
-    crash_all(three)
+    three.crash_all()
     if loss == "repaired":
         damage(n1, bodies[4])
         run("data", "repair", "--data-dir", n1.data_dir)

@@ -1,11 +1,7 @@
 """A node whose way to etcd loses a request, falls silent, or answers with an error page."""
 
-import base64
-import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from urllib.parse import urlsplit
+from contextlib import closing
 
 import pytest
 from pika.exceptions import NackError
@@ -13,46 +9,10 @@ from pika.exceptions import NackError
 from support.amqp import channel_error, drain_bodies, publish
 from support.cluster import Cluster
 from support.operating import PATIENCE_S, connect
+from support.relay import Relay
 from support.waiting import wait_until
 
-COMMIT = base64.b64encode(b"/amqp-server/default/definitions/")
 ERROR_PAGE = b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 7\r\n\r\n<html>\n"
-
-
-class Relay:
-    """In front of etcd. It can swallow the next change to definitions, or answer all requests."""
-
-    def __init__(self, url):
-        self.is_hungry, self.has_swallowed = False, threading.Event()
-        self.answer, self.refused_watches = None, 0
-        self._etcd = "127.0.0.1", urlsplit(url).port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                node, etcd = self._listener.accept()[0], socket.create_connection(self._etcd)
-                for ends in (node, etcd), (etcd, node):
-                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
-
-    def _pass_on(self, source, target):
-        with suppress(OSError), source:
-            while data := source.recv(1 << 20):
-                if self.answer is not None:
-                    source.sendall(self.answer if data.startswith(b"POST") else b"")
-                    self.refused_watches += data.startswith(b"POST /v3/watch")
-                elif self.is_hungry and COMMIT in data and b"request_put" in data:
-                    self.is_hungry = False
-                    self.has_swallowed.set()
-                else:
-                    target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        with suppress(OSError), self._listener:
-            self._listener.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_publish_that_misses_a_queue_whose_deletion_is_undone_fails(tmp_path):

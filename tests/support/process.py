@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -38,8 +39,8 @@ class BrokerProcess:
     def log(self):
         return self.log_path.read_text()
 
-    def start(self):
-        """Return once the broker accepts connections."""
+    def launch(self):
+        """Start the process, without waiting for its banner."""
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
         with self.log_path.open("a") as log:
             self.process = subprocess.Popen(
@@ -50,6 +51,18 @@ class BrokerProcess:
                 env=os.environ | self.env,
             )
         self.banner = ""
+
+    def is_ready(self):
+        """Whether a launched broker has printed its banner by now. Raises if it exits instead."""
+        while "Ready" not in self.banner and select.select([self.process.stdout], [], [], 0)[0]:
+            if not (printed := os.read(self.process.stdout.fileno(), 4096)):
+                raise RuntimeError(f"the broker exited with {self.stop()}: {self.log}")
+            self.banner += printed.decode(errors="replace")
+        return "Ready" in self.banner
+
+    def start(self):
+        """Return once the broker accepts connections."""
+        self.launch()
         while "Ready" not in self.banner:
             line = self.process.stdout.readline()
             if not line:

@@ -1,7 +1,9 @@
 """Promises 1 and 2 on a disk that loses what wasn't synced, and proof that the check can fail."""
 
 import itertools
+import types
 from collections import Counter
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -9,6 +11,7 @@ from storage.simulation.disk import SimulatedDisk, SimulatedFile
 from storage.simulation.ledger import Broken
 from storage.simulation.run import Simulation
 
+from amqp_server.server import storage
 from persistence import records
 from persistence.journal_files import frame_batch
 from persistence.snapshot import read_snapshot
@@ -16,15 +19,23 @@ from persistence.snapshot import read_snapshot
 
 @pytest.mark.timeout(1800)
 def test_no_crash_point_loses_changes_or_reorders_a_confirmed_message(is_long):
-    points, in_recovery, seeds = Counter(), 0, itertools.count()
+    points, in_recovery, failed_reads, seeds = Counter(), 0, 0, itertools.count()
     while points.total() < (10_000 if is_long else 800):
         simulation = Simulation(next(seeds)).run()
         points += simulation.crash_points
         in_recovery += simulation.recovery_crash_points
+        failed_reads += simulation.failed_reads
     print(f"{points.total()} crash points, {in_recovery} in recovery, {next(seeds)} seeds", points)
+    print(f"{failed_reads} failed reads")
     assert in_recovery
+    assert failed_reads
     for operation in "write journal", "sync pages", "rename snapshot.new", "delete pages":
         assert points[operation], f"the workload never came to '{operation}'"
+
+
+def test_bursts_of_large_messages_that_fall_due_together_are_all_delivered(is_long):
+    for seed in range(6 if is_long else 2):
+        Simulation(seed, large=True).run(lives=2, steps=200)
 
 
 def skipping_syncs_of(prefix):
@@ -110,3 +121,13 @@ def test_the_simulation_catches_a_broken_broker(fault):
     disk_class, complaint = SABOTAGE[fault]
     with pytest.raises(Broken, match=complaint):
         [Simulation(seed, disk_class).run() for seed in range(10)]
+
+
+def test_the_simulation_catches_a_checkpoint_that_splits_a_dead_letter():
+    """The module may be compiled, so a copy of its source is changed."""
+    source = Path(storage.__file__).with_name("storage.py").read_text()
+    assert source.count("self._scheduler.settle()") == 1
+    careless = types.ModuleType(storage.__name__)
+    exec(source.replace("self._scheduler.settle()", "pass"), vars(careless))
+    with pytest.raises(Broken, match=r"lost or stranded: \('(source|expiring)'"):
+        [Simulation(seed, storage_class=careless.Storage).run() for seed in range(10)]

@@ -29,12 +29,21 @@ QUEUES = {
         "x-dead-letter-strategy": "at-least-once",
         "x-overflow": "reject-publish",
     },
-    "retried": {"x-delayed-retry-type": "all", "x-delayed-retry-min": 50},
+    "retried": {
+        "x-delayed-retry-type": "all",
+        "x-delayed-retry-min": 50,
+        "x-delayed-retry-max": 400,
+    },
+    "expiring": _dead_letters_to("expired"),
     "late": {},  # behind a delayed exchange
     "dead": {},
     "buried": {},
+    "expired": {},
 }
-ROUTES = {"both": ["plain", "copy"]} | {name: [name] for name in list(QUEUES)[2:8]}
+ROUTES = {"both": ["plain", "copy"]} | {name: [name] for name in list(QUEUES)[2:9]}
+SMALL_SIZES = [*[0, 40, 300, 1500] * 10, 20_000]  # the last is over the whole memory budget
+LARGE_SIZES = [40, 1500, 2_100_000]  # two of those fill one answer of `due_messages`
+_FRAME_BYTES = 131_072
 
 
 class Client:
@@ -45,10 +54,10 @@ class Client:
         self._held = {TRANSACTING: [], CONSUMING: []}  # delivery tag, queue, key
         self._unconfirmed = deque()  # publish tag, keys
         self._published = 0
-        self._content = None
+        self._content, self._body, self._body_bytes = None, b"", 0
         self._awaited[0].append(None)
         self._call(0, spec.Connection.StartOk({}, "PLAIN", "\0guest\0guest", "en_US"))
-        self._send(0, spec.Connection.TuneOk(100, 131072, 0))
+        self._send(0, spec.Connection.TuneOk(100, _FRAME_BYTES, 0))
         self._call(0, spec.Connection.Open("/"))
         self._set_up()
 
@@ -88,29 +97,46 @@ class Client:
         }
         self.random.choices(list(actions), actions.values())[0]()
 
-    def _publish(self, channel, may_be_transient=False):
+    def cause_a_death(self):
+        """The message dies in the turn in which it arrives."""
+        self._publish_confirmed(route="source", expiration="0")
+
+    def publish_large_burst(self):
+        """Messages that fall due together and out of order, more than one answer holds."""
+        route = self.random.choice(["late", "expiring"])
+        for _ in range(18):
+            self._publish_confirmed(route=route, sizes=LARGE_SIZES)
+
+    def _publish(
+        self, channel, may_be_transient=False, route=None, expiration=None, sizes=SMALL_SIZES
+    ):
         random, number = self.random, next(self.numbers)
-        route = random.choices(list(ROUTES), [3, 1, 2, 3, 2, 1, 1])[0]
+        route = route or random.choices(list(ROUTES), [3, 1, 2, 3, 2, 1, 1, 2])[0]
+        wait_ms = random.randrange(1, 600)
+        lifetimes = {"source": random.choice([None, "5", "300"]), "expiring": str(wait_ms)}
         is_persistent = not may_be_transient or route == "quorum" or random.random() < 0.8
         properties = BasicProperties(
             message_id=str(number),
-            headers={"x-delay": 50} if route == "late" else None,
+            headers={"x-delay": wait_ms} if route == "late" else None,
             delivery_mode=2 if is_persistent else 1,
             priority=random.randrange(3) if route == "ranked" else 0,
-            expiration=random.choice([None, "5", "300"]) if route == "source" else None,
+            expiration=expiration or lifetimes.get(route),
         )
-        body = body_of(number, random.choice([0, 40, 300, 1500]))
+        body = body_of(number, random.choice(sizes))
         header = struct.pack(">HHQ", 60, 0, len(body)) + b"".join(properties.encode())
         self._send(channel, spec.Basic.Publish(exchange="routes", routing_key=route))
-        self.unsent += raw.frame(raw.HEADER, channel, header) + raw.frame(raw.BODY, channel, body)
+        self.unsent += raw.frame(raw.HEADER, channel, header)
+        for at in range(0, len(body), _FRAME_BYTES - 8):
+            self.unsent += raw.frame(raw.BODY, channel, body[at : at + _FRAME_BYTES - 8])
         for name in ROUTES[route]:
             entry = Entry(body, header, channel, properties.priority, is_persistent)
+            entry.expires = properties.expiration is not None
             self.ledger.entries[name, number] = entry
         return [(name, number) for name in ROUTES[route]]
 
-    def _publish_confirmed(self):
+    def _publish_confirmed(self, **choices):
         self._published += 1
-        self._unconfirmed.append((self._published, self._publish(CONFIRMING, True)))
+        self._unconfirmed.append((self._published, self._publish(CONFIRMING, True, **choices)))
 
     def _publish_and_close(self):
         if not self._awaited[CLOSING]:
@@ -127,7 +153,7 @@ class Client:
 
     def _get(self):
         channel = self.random.choice([TRANSACTING, CONSUMING, CONSUMING])
-        (name,) = self.random.choices(list(QUEUES), [4, 4, 0.3, 3, 2, 3, 2, 1, 3, 2])
+        (name,) = self.random.choices(list(QUEUES), [4, 4, 0.3, 3, 2, 3, 2, 0.5, 1, 3, 2, 1])
         self._call(channel, spec.Basic.Get(queue=name), name)
 
     def _take_held(self, channel):
@@ -185,8 +211,12 @@ class Client:
             if kind == raw.METHOD:
                 method = spec.methods[int.from_bytes(payload[:4])]()
                 self._on_method(channel, method.decode(payload, 4))
+            elif kind == raw.HEADER:
+                self._body, self._body_bytes = b"", int.from_bytes(payload[4:12])
             elif kind == raw.BODY:
-                self._on_delivery(channel, *self._content, payload)
+                self._body += payload
+                if len(self._body) == self._body_bytes:
+                    self._on_delivery(channel, *self._content, self._body)
 
     def _on_method(self, channel, method):
         assert not isinstance(method, spec.Channel.Close | spec.Connection.Close), method

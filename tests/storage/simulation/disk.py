@@ -62,6 +62,7 @@ class SimulatedFile:
         self.disk, self.name, self.inode = disk, name, inode
 
     def read(self, offset, size_bytes):
+        self.disk.before_read(self.name)
         return bytes(self.inode.data[offset : offset + size_bytes])
 
     def write(self, offset, *parts):
@@ -92,6 +93,7 @@ class SimulatedDisk:
     def __init__(self, contents=None):
         self.files = {name: Inode(content) for name, content in (contents or {}).items()}
         self.before_change = lambda operation: None
+        self.before_read = lambda name: None
         self._synced = dict(self.files)
         self._pending = []  # each maps names to their new inode, or to None
 

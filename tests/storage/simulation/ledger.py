@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-DEAD_LETTERS = {"dead": "source", "buried": "quorum"}  # and where they come from
+DEAD_LETTERS = {"dead": "source", "buried": "quorum", "expired": "expiring"}  # and their sources
 WAITING = ("retried", "late")  # their messages join the queue when due, with a header changed
 
 
@@ -42,6 +42,7 @@ class Entry:
     channel: int
     rank: int
     is_persistent: bool
+    expires: bool = False
     is_confirmed: bool = False
     is_released: bool = False  # an ack was sent, so it may be gone
     is_gone: bool = False  # and now it must be
@@ -60,27 +61,30 @@ class Ledger:
         self.transactions = []  # those whose commit was sent, and not answered
         self.queues = {}  # whether each must exist or must not; absent while that is open
 
-    def check(self, queues):
-        """`queues` has, for each queue of the restarted broker, what it delivered."""
+    def check(self, queues, has_restarted=True):
+        """`queues` has, for each queue, what it delivered once everything had fallen due."""
         for name, must_exist in self.queues.items():
             require((name in queues) == must_exist, f"definition of {name} was undone")
         copies = Counter(key_of(name, each.body) for name in queues for each in queues[name])
         for name, messages in queues.items():
-            self._check_queue(name, messages)
+            self._check_queue(name, messages, has_restarted)
         for key, entry in self.entries.items():
-            is_owed = entry.is_persistent and entry.is_confirmed and not entry.is_released
-            require(copies[key] or not is_owed, f"lost: {key}")
+            is_kept = entry.is_persistent or not has_restarted
+            is_owed = is_kept and entry.is_confirmed and not entry.is_released
+            require(copies[key] or not is_owed, f"lost or stranded: {key}")
             require(copies[key] <= 1, f"doubled: {key}")
         for transaction in self.transactions:
             self._check_transaction(transaction, copies)
 
-    def _check_queue(self, name, messages):
+    def _check_queue(self, name, messages, has_restarted):
         last_numbers, last_rank = {}, 255
         for body, header, redelivered in messages:
             key = key_of(name, body)
             entry = self.entries.get(key)
             require(entry and entry.body == body, f"changed: {key}")
-            require(entry.is_persistent and not entry.is_gone, f"came back: {key}")
+            is_kept = entry.is_persistent or not has_restarted
+            require(is_kept and not entry.is_gone, f"came back: {key}")
+            require(name in DEAD_LETTERS or not entry.expires, f"not expired: {key}")
             require(redelivered or name not in entry.delivered_from, f"not flagged: {key}")
             if name not in DEAD_LETTERS and name not in WAITING:
                 require(entry.header == header or name == "quorum", f"changed: {key}")

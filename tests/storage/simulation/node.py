@@ -74,6 +74,9 @@ class SteppedWorker(Worker):
     def submit(self, task, done):
         self._pending.append(_Task(lambda: self._mailbox.post(partial(done, task()))))
 
+    def is_busy(self):
+        return any(not task.is_done for task in self._pending)
+
     def step(self, kill=False):
         self._pending = [task for task in self._pending if not task.is_done]
         if self._pending:
@@ -91,11 +94,11 @@ def recover(disk, now_ms):
 class SimulatedNode:
     """One run of the broker, with one connection."""
 
-    def __init__(self, disk, clock):
+    def __init__(self, disk, clock, storage_class=Storage):
         self.broker = recover(disk, clock.now_ms())
         self.loop = Loop(self.broker.scheduler, clock)
         self.workers = {}
-        self.storage = Storage(self.broker.store, self.loop, self._make_worker)
+        self.storage = storage_class(self.broker.store, self.loop, self._make_worker)
         self.loop.before_sending = self.storage.step
         logins = Logins(self.broker.users, lambda check, done: done(check()))
         peer = Peer("127.0.0.1", 40000, "127.0.0.1", 5672)
@@ -123,14 +126,18 @@ class SimulatedNode:
             worker.stop(kill=True)
         self.loop.close()
 
-    def stop(self):
-        self.broker.is_stopping = True
-        self.connection.abort("stopping")
+    def settle(self):
+        """Run turns and threads until nothing is left to do at this time."""
         self.turn(b"")
-        while not self.storage.is_settled():
+        while self.loop.has_work() or not self.storage.is_settled():
             self.broker.store.journal.hurry(self.broker.store.journal.position())
             for worker in self.workers.values():
                 worker.step()
             self.turn(b"")
+
+    def stop(self):
+        self.broker.is_stopping = True
+        self.connection.abort("stopping")
+        self.settle()
         self.storage.close()
         self.loop.close()

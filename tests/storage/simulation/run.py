@@ -149,9 +149,11 @@ class Simulation:
         """Also what is transient, and what the client held when it left."""
         node.connection.abort("the workload is over")
         for _ in range(3):  # a failed read is tried again, then a retry ends, then it expires
-            node.settle()
             self._now_ms += _ALL_DUE_MS
-        node.settle()
+            node.settle()
+            while node.broker.scheduler.next_timer_ms() <= self._clock.now_ms() + 1:
+                self._now_ms += 1  # background work waits that long for a busy disk
+                node.settle()
         self._check_invariants(node)
         self.disk.before_change = lambda operation: None  # the ledger doesn't know of these gets
         self.ledger.check(drain(node.broker), has_restarted=False)

@@ -19,8 +19,8 @@ HOT_MODULES = {
         delays destination exchange expiry length_limit notes outbox publisher queue
         queue_settings receipts retries routing scheduler session stalls under_way unsettled vhost
         waiting_room""",
-    "amqp_server/cluster": """copies direct_replies dispatch hosting leading mirroring peer_link
-        peers queue remote""",
+    "amqp_server/cluster": """absent_consumers copies delay_queue differences direct_replies
+        dispatch hosting leading mirroring offers peer_link peers queue remote seen""",
     "amqp_server/protocol": """basic_methods channel confirms connection consumer deliveries
         direct_reply flow framing heartbeat mode_methods publishing refusals share
         topology_methods transaction unacked""",

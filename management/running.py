@@ -95,6 +95,16 @@ def _banner(node: Node) -> str:
 
 
 async def _open(node: Node) -> None:
+    """A node that waits for etcd's keys to be rebuilt serves HTTP meanwhile, for an operator."""
+    async with trio.open_nursery() as nursery:
+        starting = trio.CancelScope()
+        nursery.start_soon(_finish_starting, node, starting)
+        with starting:
+            await node.awaits_operator()
+        await HttpListeners(node).run()
+
+
+async def _finish_starting(node: Node, starting: trio.CancelScope) -> None:
     await node.ready()
     if node.settings.etcd and node.settings.definitions:  # only now are there any to check against
         await _import_into_cluster(node)
@@ -102,7 +112,7 @@ async def _open(node: Node) -> None:
         await node.act(lambda: None)
     with suppress(OSError):  # the terminal may have gone, which is no reason to stop serving
         print(_banner(node), flush=True)
-    await HttpListeners(node).run()
+    starting.cancel()
 
 
 async def _serve(node: Node) -> None:

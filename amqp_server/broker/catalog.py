@@ -19,6 +19,7 @@ from persistence.message import NEVER
 from persistence.store import Store
 
 if TYPE_CHECKING:
+    from amqp_server.broker.exchange import Exchange
     from amqp_server.broker.session import Session
     from amqp_server.broker.vhost import VirtualHost
 
@@ -81,6 +82,10 @@ class Catalog:
     ) -> Queue:
         backlog = self.store.open_backlog(durable)
         return Queue(session.vhost, name, queue_type, auto_delete, arguments, backlog)
+
+    def delay_queue(self, exchange: Exchange) -> Queue | None:
+        """The queue that keeps a delayed exchange's messages, if it doesn't keep them itself."""
+        return None
 
     def requester_elsewhere(self, vhost: VirtualHost, key: bytes) -> Destination | None:
         """Where a direct reply goes if its requester is on another node."""

@@ -48,6 +48,24 @@ def _negated_field(delay_ms: int) -> bytes:
     return b"I" + (-delay_ms).to_bytes(4, signed=True)
 
 
+def start_delay(exchange: Exchange, message: Message, summary: Summary) -> tuple[Message, bool]:
+    """The message as it waits, and whether it must be stored."""
+    properties = Properties(message.header)
+    fields = properties.header_fields()
+    delay_ms = _delay_in(fields)
+    fields[_HEADER] = _negated_field(delay_ms)
+    properties.set_header_fields(fields)
+    header, due_ms = properties.encode(), exchange.vhost.scheduler.now_ms + delay_ms
+    delayed = Message(message.address, header, message.body, message.time_ms, message.notes, due_ms)
+    return delayed, exchange.durable and (summary.persistent or _will_be_stored(exchange, delayed))
+
+
+def _will_be_stored(exchange: Exchange, message: Message) -> bool:
+    """Whether, by today's bindings, it is for a queue that keeps transient messages too."""
+    found = exchange.vhost.routing.route(exchange, message)
+    return any(each.durable and each.stores_all for each in found)
+
+
 class Delay(Destination):
     """Where a delayed exchange routes the messages that ask to wait."""
 
@@ -55,39 +73,35 @@ class Delay(Destination):
         super().__init__("delay", exchange.name, exchange.durable)
         self._exchange = exchange
 
+    def is_down(self) -> bool:
+        queue = self._exchange.vhost.catalog.delay_queue(self._exchange)
+        return queue is not None and queue.is_down()
+
     def publish(self, message: Message, summary: Summary) -> int:
         exchange, vhost = self._exchange, self._exchange.vhost
         if vhost.exchanges.get(exchange.name) is not exchange:  # deleted during a transaction
             return ACCEPTED
+        if self.durable and vhost.catalog.is_shared:
+            queue = vhost.catalog.delay_queue(exchange)
+            return FAILED if queue is None else queue.publish(message, summary)
         if exchange.waiting is None:
             exchange.waiting = DelayedMessages(exchange, vhost.store.open_backlog(self.durable))
             exchange.save()
-        properties = Properties(message.header)
-        fields = properties.header_fields()
-        delay_ms = _delay_in(fields)
-        fields[_HEADER] = _negated_field(delay_ms)
-        properties.set_header_fields(fields)
-        header, due_ms = properties.encode(), vhost.scheduler.now_ms + delay_ms
-        message = Message(
-            message.address, header, message.body, message.time_ms, message.notes, due_ms
-        )
-        stored = self.durable and (summary.persistent or self._will_be_stored(message))
-        exchange.waiting.add(message, stored, due_ms)
+        delayed, stored = start_delay(exchange, message, summary)
+        exchange.waiting.add(delayed, stored, delayed.due_ms)
         return STORED if stored else ACCEPTED
-
-    def _will_be_stored(self, message: Message) -> bool:
-        """Whether, by today's bindings, it is for a queue that keeps transient messages too."""
-        found = self._exchange.vhost.routing.route(self._exchange, message)
-        return any(each.durable and each.stores_all for each in found)
 
 
 class DelayedMessages(WaitingRoom):
-    def __init__(self, exchange: Exchange, backlog: Backlog) -> None:
+    def __init__(self, exchange: Exchange, backlog: Backlog, is_mirrored: bool = False) -> None:
         super().__init__(exchange.vhost.scheduler, exchange.vhost.broker.stalls, backlog)
-        self._exchange = exchange
+        self._vhost = exchange.vhost
+        self._name = exchange.name
+        self._is_mirrored = is_mirrored  # so that no one batch covers a message's move
 
     def release(self, message: Message, may_repeat: bool) -> Answer | None:
-        exchange, vhost, now_ms = self._exchange, self._exchange.vhost, self.scheduler.now_ms
+        vhost, now_ms = self._vhost, self.scheduler.now_ms
+        exchange = vhost.exchanges[self._name]
         message = Message(message.address, message.header, message.body, now_ms, message.notes)
         summary = Summary(message.header)
         summary.may_repeat = may_repeat
@@ -102,4 +116,4 @@ class DelayedMessages(WaitingRoom):
             vhost.counters.drop_unroutable += 1
             key = routing_key_of(message.address)
             vhost.unroutable.append((now_ms, exchange.name, key, "(after its delay)", False))
-        return vhost.catalog.safe(outcome) if outcome & PENDING else None
+        return vhost.catalog.safe(outcome) if outcome & PENDING or self._is_mirrored else None

@@ -61,10 +61,15 @@ class Exchange(Destination):
         return self.vhost.describe("exchange", self.name)
 
     def count_delayed(self) -> int:
-        return 0 if self.waiting is None else self.waiting.backlog.ready
+        """On this node. In a cluster, the one that leads them counts those that are mirrored."""
+        queue = self.vhost.catalog.delay_queue(self)
+        mirrored = 0 if queue is None else queue.count_delayed()
+        return mirrored + (0 if self.waiting is None else self.waiting.backlog.ready)
 
     def count_damaged(self) -> int:
-        return 0 if self.waiting is None else self.waiting.backlog.damaged
+        queue = self.vhost.catalog.delay_queue(self)
+        mirrored = 0 if queue is None else queue.count_damaged()
+        return mirrored + (0 if self.waiting is None else self.waiting.backlog.damaged)
 
     def apply_policy(self, policy: Policy | None) -> None:
         self.policy = policy

@@ -15,10 +15,11 @@ from amqp_server.broker.length_limit import LengthLimit
 from amqp_server.broker.outbox import Outbox
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.queue_settings import UNLIMITED, QueueSettings
-from amqp_server.broker.retries import Retries, retry_later
+from amqp_server.broker.retries import retry_later
 from amqp_server.broker.scheduler import CHORE_MESSAGES, Scheduler
 from amqp_server.broker.subscriptions import Terms, is_subscription
 from amqp_server.broker.unsettled import Unsettled
+from amqp_server.broker.waiting_room import WaitingRoom
 from amqp_server.wire.errors import not_found, precondition_failed
 from amqp_server.wire.properties import NO_TTL, Summary, with_header
 from amqp_server.wire.tables import Table, encode_field
@@ -63,7 +64,7 @@ class Queue(Destination):
         self.settings = QueueSettings(queue_type, arguments.values, {})
         self.counters = Counters()
         self.outbox: Outbox | None = None
-        self.waiting: Retries | None = None  # from the first delayed retry on
+        self.waiting: WaitingRoom | None = None  # from the first delayed retry on
         self._unsettled: Unsettled | None = None
         self.consumers = Consumers(self)
         self.expiry = MessageExpiry(self)

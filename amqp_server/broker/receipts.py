@@ -66,11 +66,13 @@ class Receipts(Job):
         done = verdict = count = size_bytes = 0
         for burst in self._bursts:
             answer, final = burst.answer, burst.verdict
-            if burst.position > self._journal.synced or not (answer is None or answer.is_ready):
-                break
             if answer is not None:
+                if not answer.is_ready:
+                    break
                 outcome: int = answer.value
                 final |= outcome & (REFUSED | FAILED)
+            if burst.position > self._journal.synced and not final & FAILED:
+                break
             if count and final != verdict:
                 self.report(verdict, count, size_bytes)
                 count = size_bytes = 0

@@ -41,6 +41,10 @@ class WaitingRoom:
         self._timer.set_by(due_ms)
         return seq
 
+    def watch(self) -> None:
+        """Call this when a message has become ready here by any other way than `add`."""
+        self._timer.set_by(self.backlog.due_ms)
+
     def _on_timer(self) -> None:
         if not self._is_stopped:
             try:
@@ -78,7 +82,7 @@ class WaitingRoom:
         if answer.value & FAILED:
             self.add(message, self.backlog.is_durable(seq), self.scheduler.now_ms + RETRY_MS)
         self.backlog.remove(seq, len(message.body), False)
-        self._timer.set_by(self.backlog.due_ms)
+        self.watch()
 
     def stop(self) -> None:
         self._is_stopped = True

@@ -1,6 +1,5 @@
 """What a starting node checks before it joins. Each refusal is a `StartupError`."""
 
-import hashlib
 import logging
 import secrets
 import sys
@@ -9,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from amqp_server.cluster.definition_log import DefinitionLog
+from amqp_server.cluster.definition_log import read_definitions
 from amqp_server.cluster.etcd import Etcd, EtcdError
 from amqp_server.cluster.joining import Dowry
-from amqp_server.cluster.membership import LEASE_S
 from amqp_server.cluster.options import ClusterOptions
+from amqp_server.cluster.rebuild import ANOTHER_CLUSTER, FORGOTTEN
 from amqp_server.cluster.view import RETRY_S, View
 from amqp_server.server.node import CLUSTER_KEY
 from amqp_server.server.settings import StartupError
@@ -27,19 +26,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SECRET_ROUNDS = 50_000
+_EXPIRY_S = 1.5  # how late etcd may end a lease
 
 
 async def patiently(step: Callable[[], Awaitable[object]]) -> None:
-    has_said_so = False
+    """Try it until it works, and log each cause of failure once."""
+    causes = set()
     while True:
         try:
             await step()
             return
         except (EtcdError, AmqpError) as error:
-            if not has_said_so:
+            if str(error) not in causes:
                 log.warning("waiting to join the cluster: %s", error)
-            has_said_so = True
+            causes.add(str(error))
             await trio.sleep(RETRY_S)
 
 
@@ -62,9 +62,7 @@ async def _read_definitions(options: ClusterOptions) -> dict[bytes, bytes]:
     view = View(etcd)
     await patiently(view.load)
     await etcd.close()
-    definitions = DefinitionLog(etcd, view)
-    list(definitions.advance())
-    return definitions.values
+    return read_definitions(etcd, view.folder("definitions"))
 
 
 async def admit(cluster: "Cluster", identity: dict[str, Any]) -> None:
@@ -79,31 +77,29 @@ async def admit(cluster: "Cluster", identity: dict[str, Any]) -> None:
 
 
 async def _find_cluster(cluster: "Cluster", identity: dict[str, Any]) -> None:
-    etcd, known_id = cluster.etcd, identity.get("cluster")
-    if known_id is None:
-        await etcd.transact([etcd.is_at("id/", 0)], etcd.put("id/", secrets.token_hex(8).encode()))
-    await cluster.view.load()
-    entry = cluster.view.folder("id").get("")
-    cluster.id = "" if entry is None else entry.value.decode()
-    if known_id not in (None, cluster.id):
-        raise StartupError(
-            "this data directory belongs to another cluster than the one in that etcd; check "
-            "--etcd and --cluster-name, or restore etcd's data"
-        )
+    etcd = cluster.etcd
+    if identity.get("prefix", cluster.options.etcd_prefix) != cluster.options.etcd_prefix:
+        raise StartupError(ANOTHER_CLUSTER)
+    while True:
+        if not cluster.id and (await etcd.get("id/"))[0] is None:
+            found_it = etcd.put("id/", secrets.token_hex(8).encode())
+            await etcd.transact_untrusted([etcd.is_at("id/", 0)], found_it)
+        await cluster.view.load()
+        if "" in cluster.view.folder("id"):
+            break
+    cluster.id = cluster.view.folder("id")[""].value.decode()
     if identity.get("has_joined") and cluster.disk not in cluster.view.folder("members"):
-        raise StartupError(
-            "the cluster has forgotten this node; start it on an empty data directory"
-        )
+        raise StartupError(FORGOTTEN)
 
 
 async def _outwait(cluster: "Cluster", obstacle: Callable[["Cluster"], bool], refusal: str) -> None:
     """A node that has died is in the way until its lease runs out."""
-    deadline = trio.current_time() + LEASE_S + 1.5
+    started_s = trio.current_time()
     while True:
         cluster.members.refresh()
         if not obstacle(cluster):
             return
-        if trio.current_time() > deadline:
+        if trio.current_time() > started_s + cluster.members.longest_lease_s + _EXPIRY_S:
             raise StartupError(refusal)
         await trio.sleep(RETRY_S)
         await cluster.view.load()
@@ -119,8 +115,7 @@ async def _agree_on_secret(cluster: "Cluster") -> None:
 
     A node that starts while no other runs sets the secret, which is how it is changed.
     """
-    secret, folder = cluster.options.secret, cluster.view.folder("secret")
-    digest = hashlib.pbkdf2_hmac("sha256", secret, cluster.id.encode(), _SECRET_ROUNDS)
+    digest, folder = cluster.options.secret_digest(cluster.id), cluster.view.folder("secret")
 
     def is_in_use(cluster: "Cluster") -> bool:
         differs = "" in folder and folder[""].value != digest

@@ -23,20 +23,22 @@ from pamqp import commands
 from amqp_server.broker.answers import Answer
 from amqp_server.broker.catalog import Catalog
 from amqp_server.broker.destination import ACCEPTED, FAILED, Destination
+from amqp_server.broker.exchange import Exchange
 from amqp_server.broker.queue import Queue
 from amqp_server.broker.session import Session
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster.definition_log import Changes, new_token
+from amqp_server.cluster.delay_queue import delayed_key
 from amqp_server.cluster.etcd import EtcdError
-from amqp_server.cluster.following import delayed_key
 from amqp_server.cluster.view import RETRY_S
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode, precondition_failed
 from amqp_server.wire.tables import Table
+from exchanges.registry import DELAYED
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
 
-TIMEOUT_MS = 10_000
+_PATIENCE_MS = 7000  # besides the time that a node which has died keeps its lease
 _LOCK_S = 5
 
 
@@ -92,7 +94,8 @@ class ClusterCatalog(Catalog):
         return self._waiting[-1].answer
 
     def _new_change(self, action: Callable[[], object], persists: bool) -> _Change:
-        self._unanswered.append(_Change(action, self.scheduler.now_ms + TIMEOUT_MS, persists))
+        patience_ms = _PATIENCE_MS + 1000 * self._cluster.members.longest_lease_s
+        self._unanswered.append(_Change(action, self.scheduler.now_ms + patience_ms, persists))
         return self._unanswered[-1]
 
     def tidy(self, action: Callable[[], object]) -> Answer:
@@ -107,6 +110,10 @@ class ClusterCatalog(Catalog):
             if value["waiting"] is not None and durable:
                 self.store.define(delayed_key(*key[1:]), value["waiting"])
             value = value | {"waiting": None}
+            if self._holds_lock and durable and value["type"] == DELAYED:
+                self._cluster.steward.add_delays(
+                    self._cluster.broker.vhosts[str(key[1])], str(key[2])
+                )
         elif key[0] == "client":
             me = self._cluster.members.me
             value = {"holder": value, "disk": me.disk, "incarnation": me.incarnation}
@@ -116,6 +123,8 @@ class ClusterCatalog(Catalog):
     def undefine(self, key: list[object], durable: bool = True) -> None:
         if key[0] == "exchange":
             self.store.undefine(delayed_key(*key[1:]))
+            if self._holds_lock:
+                self._cluster.steward.delete_delays(str(key[1]), str(key[2]))
         if self._holds_lock:
             self._record(msgpack.packb(key), None)
 
@@ -141,17 +150,23 @@ class ClusterCatalog(Catalog):
         shape = queue_type, durable, auto_delete, arguments
         return self._cluster.steward.new_queue(session.vhost, name, *shape)
 
+    def delay_queue(self, exchange: Exchange) -> Queue | None:
+        return self._cluster.steward.delays.get((exchange.vhost.name, exchange.name))
+
     def requester_elsewhere(self, vhost: VirtualHost, key: bytes) -> Destination | None:
         return self._cluster.replies.requester(vhost, key)
 
     # The log
 
     def on_log_changed(self) -> None:
+        changed: set[bytes] = set()
         for token, keys in self._cluster.log.advance():
+            changed |= keys
             if self._changes and token == self._token:
                 self._on_committed(keys | self._changes.keys())
             else:
                 self._give_up(keys)
+        self._cluster.backup.note_definitions(changed)
 
     def _on_committed(self, keys: set[bytes]) -> None:
         self._changes = {}
@@ -199,11 +214,17 @@ class ClusterCatalog(Catalog):
                 if channel.transaction is not None and channel.transaction.publishes:
                     channel.fail(error, commands.Tx.Commit.index)
 
-    def _follow(self, keys: set[bytes]) -> None:
+    def follow(self, keys: set[bytes], values: dict[bytes, bytes]) -> None:
         self.is_following = True
-        self._cluster.follower.follow(keys, self._cluster.log.values)
+        self._cluster.follower.follow(keys, values)
         self.is_following = False
+
+    def _follow(self, keys: set[bytes]) -> None:
+        bereft = self._cluster.janitor.sessions_that_lose(keys)
+        self.follow(keys, self._cluster.log.values)
         self._cluster.steward.on_definitions(keys)
+        for session in bereft:
+            session.evict("this node was taken for dead, and what the connection held is gone")
 
     def _unavailable(self) -> ChannelError:
         cause = self._cluster.members.trouble or "etcd or another node did not answer in time"

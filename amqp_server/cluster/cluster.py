@@ -9,26 +9,32 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import msgpack
 import trio
 
 from amqp_server.broker.answers import Answer
 from amqp_server.broker.scheduler import Call, Timer
 from amqp_server.cluster.catalog import ClusterCatalog
+from amqp_server.cluster.cluster_state import ClusterState, homes_of
 from amqp_server.cluster.currency import Currency
 from amqp_server.cluster.definition_log import DefinitionLog
 from amqp_server.cluster.direct_replies import DirectReplies
+from amqp_server.cluster.disk_health import DiskHealth
 from amqp_server.cluster.dispatch import Dispatch
 from amqp_server.cluster.etcd import Etcd
+from amqp_server.cluster.etcd_backup import EtcdBackup
 from amqp_server.cluster.following import Follower
 from amqp_server.cluster.janitor import Janitor
+from amqp_server.cluster.maintenance import Maintenance
 from amqp_server.cluster.membership import Membership
 from amqp_server.cluster.messages import ASK, DIRECT_REPLY, LINKS, STATUS
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.peers import Peer, Peers
-from amqp_server.cluster.placement import Member
+from amqp_server.cluster.placement import HUNG, Member
 from amqp_server.cluster.proposals import Proposals
+from amqp_server.cluster.rebuild import Rebuild
 from amqp_server.cluster.stamps import Stamps
-from amqp_server.cluster.steward import Steward
+from amqp_server.cluster.steward import TICKS_PER_S, Steward
 from amqp_server.cluster.suspicion import Suspicion
 from amqp_server.cluster.view import View
 from amqp_server.server.halt import describe_bug
@@ -39,7 +45,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-TICK_MS = 250
+TICK_MS = 1000 // TICKS_PER_S
 _DIAL_S = 2
 _REDIAL_S = 0.05
 
@@ -56,10 +62,16 @@ class Cluster:
         self.services: dict[str, Service] = {}  # what peers may `ask`, by topic
         self.etcd = Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)
         self.view = View(self.etcd)
-        me = Member(disk, options.name, 0, options.host, options.socket.getsockname()[1])
+        port = options.socket.getsockname()[1]
+        me = Member(disk, options.name, 0, options.host, port, lease_s=options.lease_s)
         self.members = Membership(self.etcd, self.view, me, node.loop.clock.now_ms)
         self.stamps = Stamps(broker.store, self.etcd, self.view, self.members)
-        self.log = DefinitionLog(self.etcd, self.view)
+        self.log = DefinitionLog(self.etcd, self.view.folder("definitions"), disk)
+        self.backup = EtcdBackup(broker.store, self.view, self.log)
+        self.rebuild = Rebuild(self)
+        self.disk_health = DiskHealth(broker)
+        self.awaits_rebuild = trio.Event()  # before it has started
+        self._borrowed_keys: set[bytes] = set()
         self.peers = Peers(node.loop, options.secret, self._identity)
         self.proposals = Proposals(self.etcd, self.view, self.members)
         placements = self.proposals.placement_of, self.proposals.propose
@@ -70,6 +82,7 @@ class Cluster:
         self.suspicion = Suspicion(self)
         self.replies = DirectReplies(broker, self.peers)
         self.janitor = Janitor(self)
+        self.maintenance = Maintenance(self)
         self.telling = Call(self.currency.tell_all)
         self._ticker = Timer(broker.scheduler, self._tick, real_time=True)
         self._nursery: trio.Nursery | None = None
@@ -82,15 +95,42 @@ class Cluster:
         }
         self.peers.on_linked, self.peers.on_lost = self._on_linked, self._on_lost
         self.members.on_renewal = lambda: node.now(self.currency.review)
+        self.view.vet, self.rebuild.on_wait = self.rebuild.vet, self._let_operators_in
 
     def _identity(self) -> list[object]:
         return [self.id, self.disk, self.members.me.name, self.members.me.incarnation]
+
+    def _let_operators_in(self, state: ClusterState) -> None:
+        """A start waits for a rebuild, and it may take an operator to forget a node."""
+        if self._nursery is None:
+            keys = {k for k in state.definitions if msgpack.unpackb(k)[0] in ("user", "vhost")}
+            self._borrowed_keys = keys
+            self.node.now(lambda: self.catalog.follow(keys, state.definitions))
+            self.awaits_rebuild.set()
+
+    def _take_in_view(self) -> None:
+        """Go straight to the latest definitions, since an old deletion must not be acted on.
+
+        etcd continues what this node had seen, so a queue that it has had and now lacks is deleted.
+        """
+        before, values = self.backup.read(), self.log.values
+        queue_ids = set(homes_of(before.definitions))
+        for _, keys in self.log.advance():
+            queue_ids.update(homes_of({key: values[key] for key in keys if key in values}))
+        self.catalog.follow(self._borrowed_keys, {})
+        self.members.refresh()
+        self.catalog.follow(set(values), values)
+        self.steward.on_definitions(set(values))
+        self.backup.note_everything(before)
+        for queue_id in queue_ids - self.steward.logged_ids():
+            self.steward.release_copy(queue_id)
+        self.currency.review()
 
     def start(self, nursery: trio.Nursery) -> None:
         """From now on, follow etcd. The view must be loaded."""
         self._nursery = nursery
         self.view.on_change = lambda keys: self.node.now(lambda: self._on_view_changed(keys))
-        self.view.on_change(["definitions/", "live/"])
+        self.node.now(self._take_in_view)
         self._ticker.set_after(TICK_MS)
         nursery.start_soon(self.view.run)
 
@@ -106,6 +146,7 @@ class Cluster:
 
     def _on_view_changed(self, keys: list[str]) -> None:
         folders = {key.partition("/")[0] for key in keys}
+        self.backup.note_keys(keys)
         if folders & {"members", "live"}:
             self.members.refresh()
             self.suspicion.review()
@@ -135,7 +176,20 @@ class Cluster:
         self.currency.tell_all()
         self.catalog.tick()
         self.steward.tick()
+        self._watch_disk()
         self._ticker.set_after(TICK_MS)
+
+    def _watch_disk(self) -> None:
+        """Its state reaches the other nodes with this one's record in etcd."""
+        health, members = self.disk_health, self.members
+        health.tick()
+        if health.state != members.me.disk_state:
+            members.me = members.me._replace(disk_state=health.state)
+            self.steward.review_all()
+        may_be_stuck = health.state == HUNG and self.peers.linked
+        health.close_stuck(
+            [link.connection for link in self.node.links.all] if may_be_stuck else []
+        )
 
     def stop(self) -> None:
         self._ticker.cancel()

@@ -4,6 +4,8 @@
     REMOVE   role, seq, body bytes or -1, acknowledged
     RETURNS  role, seq, count
     PURGE    role, the seqs that stay
+    SEEN     role, spans of seqs that it now holds or knows to be settled; see `seen`
+    CONSUMED role                   the queue has had a consumer
 
 A role is a backlog's place in `Queue.backlogs()`. Applying a record twice changes nothing.
 """
@@ -11,35 +13,38 @@ A role is a backlog's place in `Queue.backlogs()`. Applying a record twice chang
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final
 
 from amqp_server.cluster.replication import Records
+from amqp_server.cluster.seen import Seen
 from persistence.backlog import Backlog, Tap
 from persistence.copying import out_messages, page_holding, place_at, reclaim
-from persistence.errors import Unreadable
 from persistence.message import Message
-from persistence.page import DURABLE, GONE, SLOT_BITS, Page
+from persistence.page import GONE, SLOT_BITS, SLOT_MASK, Page
 from persistence.store import Store
 
 PUT: Final = 1
 REMOVE: Final = 2
 RETURNS: Final = 3
 PURGE: Final = 4
+SEEN: Final = 5
+CONSUMED: Final = 6
 
+MESSAGES: Final = 0
+OUTBOX: Final = 1
+WAITING: Final = 2
 ROLES: Final = 3
+
 RECORD_BYTES: Final = 32
-_CHUNK_BYTES: Final = 1024 * 1024
-_UNREAD_BYTES: Final = 1024  # a chunk's charge for a page that it looks at, or a blind removal
-_STALLED: Final = object()  # in place of a record that can't be read now
 _IS_HELD: Final = bytes([GONE, *[1] * 255])
 
 
-def _held_slots(page: Page | None) -> bytes:
+def held_slots(page: Page | None) -> bytes:
     return b"" if page is None else bytes(page.states).translate(_IS_HELD).rstrip(b"\0")
 
 
-def _put_record(role: int, seq: int, rank: int, durable: bool, due_ms: int, it: Message) -> object:
+def put_record(role: int, seq: int, rank: int, durable: bool, due_ms: int, it: Message) -> object:
     return [
         PUT,
         role,
@@ -60,16 +65,19 @@ class Recorder(Tap):
         self,
         role: int,
         backlog: Backlog,
+        seen: Seen,
         record: Callable[[object, int], None],
         on_damage: Callable[[], None],
     ) -> None:
         self._role = role
         self._backlog = backlog
+        self._seen = seen
         self._record = record
         self._on_damage = on_damage
 
     def put(self, seq: int, rank: int, durable: bool, due_ms: int, message: Message) -> None:
-        record = _put_record(self._role, seq, rank, durable, due_ms, message)
+        self._seen.note(seq)
+        record = put_record(self._role, seq, rank, durable, due_ms, message)
         self._record(record, message.memory_bytes)
 
     def remove(self, seq: int, body_bytes: int, acknowledged: bool) -> None:
@@ -88,7 +96,11 @@ class Recorder(Tap):
 class Copy:
     def __init__(self, store: Store, queue_id: str, durable: bool) -> None:
         self.backlogs: list[Backlog | None] = [None] * ROLES
+        self.seen = [Seen() for _ in range(ROLES)]
+        self.has_seen_record = True  # false if an earlier release or a single node stored it
         self.offline_since_ms: int | None = None
+        self.has_had_consumer = False  # not stored: an auto-delete queue outlasts a restart
+        self._own_pages: dict[int, int] = {}  # while it leads, where its numbering began, by role
         self._store = store
         self._key: list[object] = ["copy", queue_id]
         self._durable = durable
@@ -96,12 +108,99 @@ class Copy:
     def restore(self, saved: dict[str, Any]) -> None:
         self.backlogs = [self._store.backlogs.get(id) for id in saved["backlogs"]]
         self.offline_since_ms = saved["offline_since_ms"]
+        self.has_seen_record = saved.get("seen") is not None
+        if self.has_seen_record:
+            self.seen = [Seen(spans) for spans in saved["seen"]]
 
     def save(self) -> None:
         if self._durable:
-            ids = [None if backlog is None else backlog.id for backlog in self.backlogs]
-            saved = {"backlogs": ids, "offline_since_ms": self.offline_since_ms}
+            saved = {
+                "backlogs": [None if backlog is None else backlog.id for backlog in self.backlogs],
+                "offline_since_ms": self.offline_since_ms,
+                "seen": self.seen_spans() if self.has_seen_record else None,
+            }
             self._store.define(self._key, saved)
+        for seen in self.seen:
+            seen.is_changed = False
+
+    def rename(self, queue_id: str) -> None:
+        self.forget()
+        self._key = ["copy", queue_id]
+        self.save()
+
+    # What it has seen
+
+    def seen_spans(self) -> list[object]:
+        return [seen.spans() for seen in self.seen]
+
+    def save_seen(self) -> None:
+        if any(seen.is_changed for seen in self.seen):
+            self.save()
+
+    def forget_seen(self) -> None:
+        """It has lost messages, so that it lacks one no longer shows that it was settled."""
+        self.seen, self.has_seen_record = [Seen() for _ in range(ROLES)], True
+        self.save()
+
+    def begin_seen(self, was_in_sync: bool) -> None:
+        """For a copy with no record. One that was in sync knows all up to its last message."""
+        for role, backlog in self.present() if was_in_sync else []:
+            ends = [page.seq(0) + page.count for page in backlog.pages.values()]
+            self.seen[role].add(0, max(ends) if ends else backlog.next_page << SLOT_BITS)
+        self.has_seen_record = True
+        self.save()
+
+    # Its part in leading
+
+    def number_from(self, first_page: int) -> None:
+        """Call this as it begins to lead, and whenever it has opened another backlog."""
+        for role, backlog in self.present():
+            if role not in self._own_pages:
+                for page in backlog.pages.values():
+                    self.seen[role].add_held(page)
+                backlog.start_pages(first_page)
+                self._own_pages[role] = backlog.next_page
+
+    def close_pages(self) -> None:
+        """Put later messages in new pages. It has seen all that its own pages ever held."""
+        for role, backlog in self.present():
+            backlog.start_pages(0)
+            first_page = self._own_pages.get(role, backlog.next_page)
+            self.seen[role].add(first_page << SLOT_BITS, backlog.next_page << SLOT_BITS)
+
+    def stop_numbering(self) -> None:
+        self.close_pages()
+        self._own_pages = {}
+
+    def adopt(self, records: Records, taken: Records) -> None:
+        """Put in the offered messages that it hasn't seen, and add their records to `taken`.
+
+        Raises as `apply` does. The backlogs must be there.
+        """
+        page_key, slots, adopted_seq = (-1, -1), b"", -1
+        for each in records:
+            record: list[Any] = each
+            role, seq = record[1], record[2]
+            backlog = self.backlog(role)
+            if page_key != (role, seq >> SLOT_BITS):
+                page_key, slots = (
+                    (role, seq >> SLOT_BITS),
+                    self.seen[role].slots_of(seq >> SLOT_BITS),
+                )
+            if record[0] == RETURNS and seq == adopted_seq:
+                backlog.set_returns(seq, record[3])
+                taken.append(record)
+            elif record[0] == PUT and not slots[seq & SLOT_MASK] and not page_holding(backlog, seq):
+                next_page = backlog.next_page
+                try:
+                    self.apply([record])
+                finally:
+                    backlog.next_page = next_page  # its own numbering must not go on from theirs
+                backlog.flag_redelivered(seq)
+                adopted_seq = seq
+                taken.append(record)
+
+    # Its messages
 
     def backlog(self, role: int) -> Backlog:
         backlog = self.backlogs[role]
@@ -116,11 +215,15 @@ class Copy:
     def drop(self) -> None:
         for _, backlog in self.present():
             self._store.drop_backlog(backlog)
+        self.forget()
+
+    def forget(self) -> None:
+        """Its backlogs stay, for another owner."""
         self._store.undefine(self._key)
 
     def inventory(self) -> list[object]:
         return [
-            [role, page.number, zlib.compress(_held_slots(page), 1)]
+            [role, page.number, zlib.compress(held_slots(page), 1)]
             for role, backlog in self.present()
             for page in backlog.pages.values()
             if page.live
@@ -134,9 +237,15 @@ class Copy:
             backlog = self.backlog(record[1])
             if operation == PURGE:
                 _purge(backlog, record[2])
+            elif operation == SEEN:
+                for first, end in record[2]:
+                    self.seen[record[1]].add(first, end)
+            elif operation == CONSUMED:
+                self.has_had_consumer = True
             elif page_holding(backlog, record[2]) is None:
                 if operation == PUT:
                     _put(backlog, record)
+                    self.seen[record[1]].note(record[2])
             elif operation == REMOVE:
                 _remove(backlog, record[2], record[3], record[4])
             elif operation == RETURNS:
@@ -177,91 +286,3 @@ def _purge(backlog: Backlog, staying: list[int]) -> None:
         backlog.purge()
     finally:
         reclaim(backlog)
-
-
-class CopyDifferences:
-    """Later messages go in new pages, which the session's live batches cover."""
-
-    def __init__(self, copy: Copy) -> None:
-        self._copy = copy
-        self._old_pages: dict[int, int] = {}
-        self._damaged: list[int] = []
-        for role, backlog in copy.present():
-            backlog.start_pages(0)
-            self._old_pages[role] = backlog.next_page
-
-    def is_whole(self) -> bool:
-        return not self._damaged
-
-    def chunks(self, inventory: Any) -> Iterator[tuple[Records, int] | None]:
-        theirs = {(role, number): states for role, number, states in inventory}
-        records: Records = []
-        size_bytes = 0
-        for record, cost_bytes in self._steps(theirs):
-            if record is _STALLED:  # what was read goes now, or a removal could overtake it
-                yield (records, size_bytes) if records else None
-                records, size_bytes = [], 0
-            elif record is not None:
-                records.append(record)
-            size_bytes += cost_bytes
-            if size_bytes >= _CHUNK_BYTES:
-                yield records, size_bytes
-                records, size_bytes = [], 0
-        if records:
-            yield records, size_bytes
-
-    def _steps(self, theirs: dict[tuple[int, int], bytes]) -> Iterator[tuple[object, int]]:
-        for role, end in self._old_pages.items():
-            backlog = self._copy.backlog(role)
-            for page in [each for each in backlog.pages.values() if each.number < end]:
-                packed = theirs.get((role, page.number))
-                states = b"" if packed is None else zlib.decompress(packed)
-                yield from _missing(role, backlog, page, states, self._damaged)
-        for (role, number), packed in theirs.items():
-            yield None, _UNREAD_BYTES
-            for seq in _surplus(self._copy.backlogs[role], number, zlib.decompress(packed)):
-                yield [REMOVE, role, seq, -1, False], _UNREAD_BYTES
-
-
-def _surplus(backlog: Backlog | None, number: int, theirs: bytes) -> list[int]:
-    ours = _held_slots(None if backlog is None else backlog.pages.get(number))
-    if ours == theirs:
-        return []
-    slots = [slot for slot, held in enumerate(theirs) if held and not any(ours[slot : slot + 1])]
-    return [number << SLOT_BITS | slot for slot in slots]
-
-
-def _is_stalled_at(backlog: Backlog, seq: int) -> bool:
-    try:
-        backlog.read(seq)
-    except Unreadable:
-        return True
-    return False
-
-
-def _missing(
-    role: int, backlog: Backlog, page: Page, theirs: bytes, damaged: list[int]
-) -> Iterator[tuple[object, int]]:
-    yield None, _UNREAD_BYTES
-    if _held_slots(page) == theirs:
-        return
-    for slot in range(page.count):
-        if slot < len(theirs) and theirs[slot] != GONE:
-            continue
-        seq = page.seq(slot)
-        while page_holding(backlog, seq) is page and _is_stalled_at(backlog, seq):
-            yield _STALLED, 0
-        if page_holding(backlog, seq) is not page:
-            continue
-        state = page.states[slot]
-        message = backlog.read(seq)
-        page.recently_used = False  # so that copying doesn't push out what consumers need
-        if message is None:
-            damaged.append(seq)
-        else:
-            record = _put_record(
-                role, seq, page.rank, state & DURABLE != 0, message.due_ms, message
-            )
-            yield record, message.memory_bytes
-            if page.returns_of(slot):
-                yield [RETURNS, role, seq, page.returns_of(slot)], RECORD_BYTES

@@ -6,6 +6,9 @@
 Joined and unzipped, the parts are a msgpack map of packed keys to packed values, or to nil for
 a deletion. A change too large for one request is staged in parts and made by its one last key.
 Now and then a change holds the whole of the definitions, and the earlier ones are deleted.
+
+Each change also counts up the definition `["author", DISK]` of the node that made it. Together
+those are a *version vector*, which tells whether one state of the definitions follows from another.
 """
 
 import secrets
@@ -14,12 +17,11 @@ from collections.abc import Iterator
 
 import msgpack
 
-from amqp_server.cluster.etcd import Etcd, Json
-from amqp_server.cluster.view import View
+from amqp_server.cluster.etcd import Entry, Etcd, Json, in_parts
 
 Changes = dict[bytes, bytes | None]
 
-PART_BYTES = 512 * 1024
+_AUTHOR = msgpack.packb(["author", ""])[:-1]  # how each such key starts
 _MIN_CHANGES_KEPT = 1000
 
 
@@ -31,12 +33,37 @@ def new_token() -> bytes:
     return secrets.token_bytes(8)
 
 
+def version_of(values: dict[bytes, bytes]) -> dict[bytes, int]:
+    return {key: msgpack.unpackb(count) for key, count in values.items() if key.startswith(_AUTHOR)}
+
+
+def includes(version: dict[bytes, int], other: dict[bytes, int]) -> bool:
+    """Whether every change of the other version is in this one."""
+    return all(version.get(author, 0) >= count for author, count in other.items())
+
+
+def writes_for(number: int, token: bytes, is_whole: bool, changes: Changes) -> dict[str, bytes]:
+    """The keys and values of one change. The last of them makes it."""
+    key = f"definitions/{_name(number)}"
+    *parts, last = in_parts(zlib.compress(msgpack.packb(changes), 1))
+    staged = {f"{key}/{at}": part for at, part in enumerate(parts)}
+    return staged | {key: msgpack.packb([token, is_whole, len(parts), last])}
+
+
+def read_definitions(etcd: Etcd, entries: dict[str, Entry]) -> dict[bytes, bytes]:
+    definitions = DefinitionLog(etcd, entries, "")
+    for _ in definitions.advance():
+        pass
+    return definitions.values
+
+
 class DefinitionLog:
-    def __init__(self, etcd: Etcd, view: View) -> None:
+    def __init__(self, etcd: Etcd, entries: dict[str, Entry], disk: str) -> None:
         self.number = 0  # of the last change read
         self.values: dict[bytes, bytes] = {}
         self._etcd = etcd
-        self._entries = view.folder("definitions")
+        self._entries = entries
+        self._author = msgpack.packb(["author", disk])
         self._whole_number = 0
         self._whole_revision = 0
 
@@ -72,16 +99,18 @@ class DefinitionLog:
         etcd, key = self._etcd, f"definitions/{_name(self.number + 1)}"
         is_whole = self.number - self._whole_number >= max(_MIN_CHANGES_KEPT, len(self.values) // 4)
         stale_revision = self._whole_revision
+        count = msgpack.unpackb(self.values.get(self._author, msgpack.packb(0)))
+        changes = changes | {self._author: msgpack.packb(count + 1)}
         if is_whole:
             changes = {
                 k: value for k, value in (self.values | changes).items() if value is not None
             }
-        data = zlib.compress(msgpack.packb(changes), 1)
-        *parts, last = (data[at : at + PART_BYTES] for at in range(0, len(data), PART_BYTES))
+        writes = writes_for(self.number + 1, token, is_whole, changes)
+        *staged, last = (etcd.put(name, value) for name, value in writes.items())
         conditions = [*lock, etcd.is_at(key, 0)]
-        for at, part in enumerate(parts):
-            await etcd.transact(conditions, etcd.put(f"{key}/{at}", part))
-        operations = [etcd.put(key, msgpack.packb([token, is_whole, len(parts), last])), unlock]
+        for part in staged:
+            await etcd.transact(conditions, part)
+        operations = [last, unlock]
         if is_whole:
             operations.append(etcd.delete("definitions/", key))
         succeeded, revision = await etcd.transact(conditions, *operations)

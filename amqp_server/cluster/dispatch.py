@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from amqp_server.broker.answers import Answer
+from amqp_server.broker.answers import Answer, given
+from amqp_server.broker.destination import FAILED
 from amqp_server.cluster import messages as kinds
 from amqp_server.cluster.hosting import Host
 from amqp_server.cluster.peers import LOST, Handler, Peer
@@ -23,6 +24,8 @@ class Dispatch:
             kinds.START: mirroring.on_start,
             kinds.RECORDS: mirroring.on_records,
             kinds.DISCARD: mirroring.on_discard,
+            kinds.OFFER: self._on_offer,
+            kinds.ROLL_CALL: self._on_roll_call,
             kinds.ATTACH: self._on_attach,
             kinds.DETACH: self._to_host,
             kinds.REQUEST: self._on_request,
@@ -39,6 +42,7 @@ class Dispatch:
         queue = self._steward.queues.get(message[1])
         if queue is not None:
             self._steward.set_placement(queue, Placement(*message[2]))
+            self._steward.review_soon(queue)  # a spare copy can now be offered to its new leader
 
     def _to_leader(self, peer: Peer, message: list[Any]) -> None:
         queue = self._steward.queues.get(message[1])
@@ -49,7 +53,18 @@ class Dispatch:
         elif message[0] == kinds.INVENTORY:
             queue.leading.on_inventory(peer.disk, message)
         else:
-            queue.leading.machine.on_spare(peer.disk, self._steward.wanted(queue))
+            queue.leading.machine.on_spare(peer.disk)
+            self._steward.review_soon(queue)
+
+    def _on_offer(self, peer: Peer, message: list[Any]) -> None:
+        queue = self._steward.queues.get(message[1])
+        leading = None if queue is None else queue.leading
+        answer = given(FAILED) if leading is None else leading.adopt(peer, message[3])
+        peer.answer_when_ready(message[2], answer)
+
+    def _on_roll_call(self, peer: Peer, message: list[Any]) -> None:
+        queue = self._steward.queues.get(message[1])
+        peer.answer_when_ready(message[2], given(queue is not None and queue.has_consumers_here()))
 
     def _on_attach(self, peer: Peer, message: list[Any]) -> None:
         queue = self._steward.queues.get(message[2])

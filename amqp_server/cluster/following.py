@@ -15,6 +15,7 @@ from amqp_server.broker.session import Session
 from amqp_server.broker.subscriptions import Terms
 from amqp_server.broker.users import User
 from amqp_server.broker.vhost import VirtualHost
+from amqp_server.cluster.delay_queue import DelayQueue, delayed_key
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queue import ClusterQueue
 from amqp_server.wire.tables import Table
@@ -24,12 +25,7 @@ if TYPE_CHECKING:
 
 Saved = dict[str, Any]
 
-_ORDER = ["vhost", "user", "policy", "exchange", "queue", "binding", "client"]
-
-
-def delayed_key(vhost: object, exchange: object) -> list[object]:
-    """Under this, each node keeps the id of its own backlog of an exchange's delayed messages."""
-    return ["delayed", vhost, exchange]
+_ORDER = ["vhost", "user", "policy", "exchange", "delays", "queue", "binding", "client"]
 
 
 def _stand_in(vhost: VirtualHost, client: str, user: str) -> Session:
@@ -77,6 +73,8 @@ class Follower:
             vhost.delete_policy(key[1])
         elif kind == "exchange" and key[1] in vhost.exchanges:
             vhost.delete_exchange(vhost.exchanges[key[1]])
+        elif kind == "delays":
+            self._steward.delete_delays(*key)
         elif kind == "queue" and key[1] in vhost.queues:
             vhost.delete_queue(vhost.queues[key[1]])
         elif kind == "client" and key[1] in vhost.client_ids:
@@ -89,6 +87,8 @@ class Follower:
             self._put_exchange(self._broker.vhosts[key[0]], key[1], saved)
         elif kind == "queue":
             self._put_queue(self._broker.vhosts[key[0]], key[1], saved)
+        elif kind == "delays":
+            self._put_delays(self._broker.vhosts[key[0]], key[1], saved)
         elif kind == "client":
             self._remove(kind, key)
             _stand_in(self._broker.vhosts[key[0]], *saved["holder"]).hold_client_id(key[1])
@@ -105,6 +105,14 @@ class Follower:
             self._lost_bindings = True
         waiting = vhost.store.definition(delayed_key(vhost.name, name))
         RESTORERS["exchange"](self._broker, saved | {"waiting": waiting}, vhost.name, name)
+
+    def _put_delays(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
+        steward = self._steward
+        current = steward.delays.get((vhost.name, name))
+        if current is None or current.id != saved["id"]:
+            steward.delete_delays(vhost.name, name)
+            home = Placement(*saved["home"])
+            steward.delays[vhost.name, name] = DelayQueue(steward, vhost, name, saved["id"], home)
 
     def _put_queue(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
         queue = vhost.queues.get(name)

@@ -78,7 +78,7 @@ class Host(Receipts):
     def __init__(self, leading: Leading, peer: Peer, number: int) -> None:
         super().__init__(leading.queue.vhost.catalog)
         self.queue: ClusterQueue = leading.queue
-        self.peer = peer
+        self.peer: Peer = peer
         self.number = number
         self.has_bounced = False  # publishes, which go to the next leader instead
         self._leading = leading
@@ -104,7 +104,7 @@ class Host(Receipts):
 
     def answer(self, name: str, arguments: list[Any]) -> Answer:
         if name == "subscribe":
-            return self._subscribe(arguments[0], arguments[1], arguments[2])
+            return self._subscribe(arguments[0], arguments[1], arguments[2], arguments[3])
         if name == "pause":
             self._take_back(self._consumers[arguments[0]])
             return given()
@@ -126,11 +126,13 @@ class Host(Receipts):
         self.queue.counters.count_delivery(delivery.consumer is None, no_ack, delivery.redelivered)
         return [delivery.seq, delivery.redelivered, message.address, message.header, message.body]
 
-    def _subscribe(self, number: int, terms: list[Any], limits: list[int]) -> Answer:
+    def _subscribe(
+        self, number: int, terms: list[Any], limits: list[int], served_ms: int
+    ) -> Answer:
         consumer = PeerConsumer(self, number, terms, limits[1])
         answer = self.queue.subscribe(consumer)
         self._consumers[number] = consumer
-        self._leading.awaited.pop(self.peer.disk, None)
+        self._leading.absent.on_subscribed(self.peer, consumer, served_ms)
         self.peer.shares[consumer.channel] = consumer.share
         consumer.share.members[consumer] = None
         self.on_limits(number, limits[0], limits[2])
@@ -190,8 +192,9 @@ class Host(Receipts):
         self.stop()
         del self.peer.hosts[self.number]
         del self._leading.hosts[self]
-        if self._consumers:
-            self._leading.await_consumers(self.peer)
+        if self._consumers and self.queue.leading is self._leading:
+            had_active_one = any(each.is_active for each in self._consumers.values())
+            self._leading.absent.on_cut_off(self.peer, had_active_one)
         for consumer in list(self._consumers.values()):
             self._unsubscribe(consumer)
         for seq in list(self._lent):

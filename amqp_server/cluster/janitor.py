@@ -1,4 +1,8 @@
-"""Remove what only made sense while some node ran. The live node with the lowest id does it."""
+"""Remove what only made sense while some node ran. The live node with the lowest id does it.
+
+A node that has only stalled looks the same as one that has died. It learns of the sweep from the
+definition `["swept", DISK]`, and closes the connections that have lost something by it.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ from typing import TYPE_CHECKING
 import msgpack
 import trio
 
-from amqp_server.cluster.etcd import EtcdError
-from amqp_server.cluster.proposals import PER_REQUEST
+from amqp_server.broker.exchange import Exchange
+from amqp_server.broker.session import Session
+from amqp_server.cluster.etcd import PER_REQUEST, EtcdError
+from amqp_server.cluster.queue import ClusterQueue
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
-    from amqp_server.cluster.queue import ClusterQueue
 
 _INTERVAL_S = 0.5
 
@@ -39,7 +44,8 @@ class Janitor:
             and not any(self._is_there(*copy) for copy in queue.placement.in_sync.items())
         ]
 
-    def _lost_client_ids(self) -> list[tuple[str, str]]:
+    def _lost_client_ids(self) -> list[tuple[str, str, str]]:
+        """Each with its virtual host first, and the disk of its node last."""
         lost = []
         for vhost in self._cluster.broker.vhosts.values():
             for client_id in vhost.client_ids:
@@ -48,15 +54,53 @@ class Janitor:
                 )
                 holder = None if saved is None else msgpack.unpackb(saved)
                 if holder and not self._is_there(holder["disk"], holder["incarnation"]):
-                    lost.append((vhost.name, client_id))
+                    lost.append((vhost.name, client_id, holder["disk"]))
         return lost
+
+    def _exchanges_without_delays(self) -> list[Exchange]:
+        """A single node has brought them, or an earlier release has declared them."""
+        cluster = self._cluster
+        return [
+            exchange
+            for vhost in cluster.broker.vhosts.values()
+            for exchange in vhost.exchanges.values()
+            if exchange.delay and exchange.durable and not cluster.catalog.delay_queue(exchange)
+        ]
 
     def sweep(self) -> None:
         """Under the lock."""
+        cluster, disks = self._cluster, set[str]()
         for queue in self._lost_queues():
+            disks.update(queue.placement.in_sync)
             queue.vhost.delete_queue(queue)
-        for vhost, client_id in self._lost_client_ids():
-            self._cluster.broker.vhosts[vhost].client_ids[client_id].release_client_id(client_id)
+        for vhost, client_id, disk in self._lost_client_ids():
+            disks.add(disk)
+            cluster.broker.vhosts[vhost].client_ids[client_id].release_client_id(client_id)
+        for disk in disks:
+            cluster.catalog.define(["swept", disk], cluster.log.number)
+        for exchange in self._exchanges_without_delays():
+            cluster.steward.add_delays(exchange.vhost, exchange.name)
+
+    def sessions_that_lose(self, keys: set[bytes]) -> set[Session]:
+        """Those of this node's clients, if a change to these keys is a sweep of it.
+
+        Any client of a virtual host may have been using a queue that isn't exclusive.
+        """
+        cluster, me, sessions = self._cluster, self._cluster.members.me, set[Session]()
+        if msgpack.packb(["swept", me.disk]) not in keys:
+            return sessions
+        for kind, *names in map(msgpack.unpackb, keys):
+            vhost = cluster.broker.vhosts.get(names[0]) if kind in ("queue", "client") else None
+            if vhost is None:
+                continue
+            queue = vhost.queues.get(names[1])
+            if kind == "client" and names[1] in vhost.client_ids:
+                sessions.add(vhost.client_ids[names[1]])
+            elif kind == "queue" and isinstance(queue, ClusterQueue) and not queue.durable:
+                was_here = queue.placement.in_sync.get(me.disk) == me.incarnation
+                users = vhost.sessions if queue.owner is None else [queue.owner]
+                sessions.update(users if was_here else [])
+        return sessions
 
     async def run(self) -> None:
         cluster = self._cluster
@@ -69,7 +113,11 @@ class Janitor:
             )
             if is_mine and state != self._swept and cluster.catalog.is_idle():
                 self._swept = state
-                if self._lost_queues() or self._lost_client_ids():
+                if (
+                    self._lost_queues()
+                    or self._lost_client_ids()
+                    or self._exchanges_without_delays()
+                ):
                     cluster.catalog.tidy(self.sweep)
                 with suppress(EtcdError):
                     await self._delete_unused_placements()

@@ -9,7 +9,8 @@ from typing import Any
 import msgpack
 
 from amqp_server.broker.restore import GUEST, INITIALISED, RESTORERS
-from amqp_server.cluster.following import delayed_key
+from amqp_server.cluster.delay_queue import delayed_key
+from amqp_server.cluster.etcd_backup import KIND
 from amqp_server.cluster.placement import Placement
 from amqp_server.server.node import CLUSTER_KEY
 from amqp_server.server.settings import StartupError
@@ -88,7 +89,7 @@ class Dowry:
     def take_back(self) -> None:
         """Make it a single node's directory again."""
         for key, _ in self._store.definitions():
-            if key[0] in ("copy", "delayed") or key == CLUSTER_KEY:
+            if key[0] in ("copy", "delayed", KIND) or key == CLUSTER_KEY:
                 self._store.undefine(key)
 
     def forget(self) -> None:

@@ -7,16 +7,17 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from amqp_server.broker.answers import Answer
+from amqp_server.broker.answers import Answer, given
 from amqp_server.broker.destination import ACCEPTED, FAILED
 from amqp_server.broker.outbox import Outbox
-from amqp_server.broker.queue_settings import UNLIMITED
-from amqp_server.broker.retries import Retries
 from amqp_server.broker.scheduler import Job
-from amqp_server.cluster.copies import Copy, CopyDifferences, Recorder
+from amqp_server.cluster.absent_consumers import AbsentConsumers
+from amqp_server.cluster.copies import CONSUMED, MESSAGES, OUTBOX, PUT, WAITING, Copy, Recorder
+from amqp_server.cluster.differences import CopyDifferences
 from amqp_server.cluster.placement import first_page
-from amqp_server.cluster.replication import Differences, Leader, Surroundings
+from amqp_server.cluster.replication import Differences, Leader, Records, Surroundings
 from persistence.copying import flag_redelivered, reclaim
+from persistence.errors import DamagedData, Unreadable
 
 if TYPE_CHECKING:
     from amqp_server.cluster.hosting import Host
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 log: Final = logging.getLogger(__name__)
 
 PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
-_RETURN_TICKS: Final = 40  # for consumers that were cut off; their own node gives up sooner
 
 
 class Leading(Job):
@@ -36,38 +36,45 @@ class Leading(Job):
         me, placement = steward.members.me, queue.placement
         self.queue = queue
         self.hosts: dict[Host, None] = {}
-        self.awaited: dict[str, int] = {}  # the incarnations whose consumers were cut off
+        self.absent = AbsentConsumers(steward, queue, copy)
         self.is_recording = False  # it has mirrors, or needs them
         self.can_commit = True
         self.is_damaged = False  # some of its messages can't be read here
-        self.machine = Leader(
-            me.disk, me.incarnation, placement, queue.rule().min_copies, self._send, self._begin
-        )
+        hooks = self._send, self._begin, copy.seen_spans
+        self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
         self._steward = steward
         self._copy = copy
-        self._first_page = first_page(placement, me.incarnation)
+        self._first_page = first_page(placement, me.disk, me.incarnation)
         self._records: list[object] = []
         self._records_bytes = 0
         self._forming: Answer | None = None
         self._uncommitted: deque[tuple[int, Answer]] = deque()
         self._stuck_ticks = 0
-        self._awaited_ticks = 0
         self._is_stopped = False
 
     def start(self, is_taking_over: bool) -> None:
         queue, copy = self.queue, self._copy
-        queue.backlog = copy.backlog(0)
-        queue.outbox = None if copy.backlogs[1] is None else Outbox(queue, copy.backlog(1))
-        queue.waiting = None if copy.backlogs[2] is None else Retries(queue, copy.backlog(2))
-        for _, backlog in copy.present():
-            backlog.start_pages(self._first_page)
+        self._put_backlogs_to_work()
         if is_taking_over:
             for _, backlog in copy.present():
                 flag_redelivered(backlog)
         elif copy.offline_since_ms is not None:
             queue.since_ms = copy.offline_since_ms
         queue.leading, queue.trouble = self, None
+        if is_taking_over:
+            self.absent.call_roll()
+        if queue.consumers.all:
+            self.note_consumer()
         self._note_machine()
+
+    def _put_backlogs_to_work(self) -> None:
+        queue, copy = self.queue, self._copy
+        queue.backlog = copy.backlog(MESSAGES)
+        if queue.outbox is None and copy.backlogs[OUTBOX] is not None:
+            queue.outbox = Outbox(queue, copy.backlog(OUTBOX))
+        if queue.waiting is None and copy.backlogs[WAITING] is not None:
+            queue.waiting = queue.make_waiting_room(copy.backlog(WAITING))
+        self._set_taps()
 
     def serve(self) -> None:
         """Call this after the first review, which starts the sessions."""
@@ -82,10 +89,11 @@ class Leading(Job):
         self._is_stopped = True
         queue.leading = None
         queue.stop_timers()
+        queue.note_single_active()
+        self._copy.stop_numbering()
         queue.backlog, queue.outbox, queue.waiting = queue.no_backlog, None, None
         for _, backlog in self._copy.present():
             backlog.tap = None
-            backlog.start_pages(0)
             reclaim(backlog)
         self._fail_uncommitted()
         if self._forming is not None:
@@ -103,9 +111,10 @@ class Leading(Job):
         self._set_taps()
 
     def _set_taps(self) -> None:
-        for role, backlog in self._copy.present():
-            backlog.next_page = max(backlog.next_page, self._first_page)
-            recorder = Recorder(role, backlog, self._record, self._on_damage)
+        copy = self._copy
+        copy.number_from(self._first_page)
+        for role, backlog in copy.present():
+            recorder = Recorder(role, backlog, copy.seen[role], self._record, self._on_damage)
             backlog.tap = recorder if self.is_recording else None
 
     def _on_damage(self) -> None:
@@ -193,28 +202,51 @@ class Leading(Job):
             self.run()
             self.machine.copy_more(disk)
 
-    def await_consumers(self, peer: Peer) -> None:
-        """They have not left, so the queue must not be deleted as unused just yet."""
-        queue = self.queue
-        if queue.auto_delete or queue.settings.expires_ms != UNLIMITED:
-            self.awaited[peer.disk], self._awaited_ticks = peer.incarnation, 0
-            self._steward.watched[queue] = None
+    def adopt(self, peer: Peer, records: Records) -> Answer:
+        """Take in the messages that another copy offers. `ACCEPTED` once they are safe."""
+        for record in records:
+            self._copy.backlog(record[1])
+        self._put_backlogs_to_work()
+        taken: Records = []
+        try:
+            self._copy.adopt(records, taken)
+        except (OSError, DamagedData, Unreadable) as error:
+            log.error("cannot take back messages of %s: %s", self.queue.describe(), error)
+            return given(FAILED)
+        finally:
+            self._pass_on(taken, peer)
+        return self.safe()
 
-    def _tick_awaited(self) -> None:
-        """No time counts while such a node runs and has no link. A restart ends its consumers."""
-        queue, live = self.queue, self._steward.members.incarnations
-        awaited = {disk: run for disk, run in self.awaited.items() if live.get(disk, run) == run}
-        is_cut_off = any(d in live and d not in self._steward.peers.linked for d in awaited)
-        self._awaited_ticks = 0 if is_cut_off else self._awaited_ticks + 1
-        self.awaited = awaited if self._awaited_ticks <= _RETURN_TICKS else {}
-        if not (self.awaited or queue.consumers.all):
-            queue.lease.renew()
-            if queue.auto_delete:
-                queue.retire()
+    def _pass_on(self, adopted: Records, peer: Peer) -> None:
+        queue, puts = self.queue, [record for record in adopted if record[0] == PUT]
+        if not puts:
+            return
+        log.warning(
+            "%s gets back %d messages that it lacked from node %s",
+            queue.describe(),
+            len(puts),
+            peer.name,
+        )
+        self._records += adopted
+        self._records_bytes += sum([len(record[8]) for record in puts])
+        self.run()
+        self.machine.on_adoption()
+        queue.expiry.watch()
+        queue.consumers.offer()
+        if queue.outbox is not None:
+            queue.scheduler.soon(queue.outbox)
+        if queue.waiting is not None:
+            queue.waiting.watch()
+
+    def note_consumer(self) -> None:
+        """The next leader must know whether an auto-delete queue with none is new or deserted."""
+        if self.queue.auto_delete and not self._copy.has_had_consumer:
+            self._copy.has_had_consumer = True
+            if self.is_recording:
+                self._record([CONSUMED, MESSAGES], 0)
 
     def tick(self) -> None:
-        if self.awaited:
-            self._tick_awaited()
+        self.absent.tick()
         self.machine.tick()
         self._stuck_ticks = self._stuck_ticks + 1 if self._uncommitted else 0
         if self._stuck_ticks > PATIENCE_TICKS:
@@ -224,7 +256,9 @@ class Leading(Job):
 
     def review(self, around: Surroundings) -> None:
         self.run()
+        self.machine.min_copies = self.queue.rule().min_copies
         self.machine.review(around)
+        self.absent.review(around.live)
         self._note_machine()
         while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
             self._uncommitted.popleft()[1].give(ACCEPTED)

@@ -1,7 +1,11 @@
-"""This node's lease, and who else has one."""
+"""This node's lease, and who else has one.
+
+An *incarnation* names one run of a node. It is the revision at which the node wrote its record in
+`members/`, unless the record itself gives it, as it does after a rebuild.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import msgpack
@@ -14,13 +18,28 @@ from amqp_server.server.settings import StartupError
 
 log = logging.getLogger(__name__)
 
-LEASE_S = 3
 _RENEW_S = 0.5
-_RENEW_TIMEOUT_S = 1.5
+_RENEW_TIMEOUT_S = 1.25
+_WATCH_S = 5
 
 
-def _members(folder: dict[str, Entry]) -> dict[str, Member]:
-    return {disk: Member(*msgpack.unpackb(entry.value)) for disk, entry in folder.items()}
+def member_of(entry: Entry) -> Member:
+    member = Member(*msgpack.unpackb(entry.value))
+    return member._replace(incarnation=member.incarnation or entry.revision)
+
+
+def members_in(folder: dict[str, Entry]) -> dict[str, Member]:
+    return {disk: member_of(entry) for disk, entry in folder.items()}
+
+
+def display_names(known: dict[str, Member], running: set[str]) -> dict[str, str]:
+    """By disk. A node that was wiped has left a disk behind under its name, which gets a mark."""
+    by_age = sorted(known, key=lambda disk: (disk in running, known[disk].incarnation))
+    latest = {known[disk].name: disk for disk in by_age}
+    return {
+        disk: member.name if latest[member.name] == disk else f"{member.name}~{disk[:6]}"
+        for disk, member in known.items()
+    }
 
 
 class Membership:
@@ -29,26 +48,31 @@ class Membership:
         self.known: dict[str, Member] = {}
         self.live: dict[str, Member] = {}
         self.incarnations: dict[str, int] = {}  # of the live ones
+        self.longest_lease_s = me.lease_s  # how long it can take to notice that a node is gone
         self.lease = 0
         self.leased_until_ms = 0  # by our clock; etcd lets it expire no sooner
-        self.trouble: str | None = None  # why etcd can't be used just now
+        self.loss: str | None = None  # set while etcd has lost keys; there is no lease meanwhile
+        self.is_leaving = False  # it is removing itself from the cluster
         self.on_renewal: Callable[[], None] = lambda: None
+        self._wanted_lease_s = me.lease_s
+        self._failure: str | None = None
+        self._has_expired = False
         self._names: dict[str, str] = {}
         self._etcd = etcd
         self._view = view
         self._now_ms = now_ms
 
+    @property
+    def trouble(self) -> str | None:
+        """Why etcd can't be used just now."""
+        return self.loss or self._failure or self._etcd.refusal or self._view.trouble
+
     def refresh(self) -> None:
-        self.known = _members(self._view.folder("members"))
-        self.live = _members(self._view.folder("live"))
+        self.known = members_in(self._view.folder("members"))
+        self.live = members_in(self._view.folder("live"))
         self.incarnations = {disk: member.incarnation for disk, member in self.live.items()}
-        entries = self._view.folder("members")
-        by_age = sorted(entries, key=lambda disk: (disk in self.live, entries[disk].revision))
-        latest = {self.known[disk].name: disk for disk in by_age}
-        self._names = {  # a node that was wiped has left a disk behind under its name
-            disk: member.name if latest[member.name] == disk else f"{member.name}~{disk[:6]}"
-            for disk, member in self.known.items()
-        }
+        self.longest_lease_s = max(member.lease_s for member in [self.me, *self.live.values()])
+        self._names = display_names(self.known, set(self.live))
 
     def name_of(self, disk: str) -> str:
         return self._names.get(disk) or f"(forgotten {disk})"
@@ -62,15 +86,27 @@ class Membership:
     def has_lease(self) -> bool:
         return self._now_ms() < self.leased_until_ms
 
+    def _own_record(self) -> Entry | None:
+        entry = self._view.folder("members").get(self.me.disk)
+        return entry if entry and member_of(entry).incarnation == self.me.incarnation else None
+
     def is_me(self) -> Json:
         """A condition that keeps the late request of an earlier incarnation from taking effect."""
-        return self._etcd.is_at(f"members/{self.me.disk}", self.me.incarnation)
+        record = self._own_record()
+        revision = self.me.incarnation if record is None else record.revision
+        return self._etcd.is_at(f"members/{self.me.disk}", revision)
+
+    def removal(self, disk: str) -> list[Json]:
+        """The operations that remove a node for good."""
+        etcd = self._etcd
+        deletions = [etcd.delete(f"{folder}/{disk}") for folder in ("members", "stamps")]
+        return [*deletions, etcd.put(f"forgotten/{disk}", b"")]
 
     def recall(self, is_behind: bool) -> None:
         """Before it registers. With `is_behind`, the copies of all earlier runs are in doubt."""
         entry = self._view.folder("members").get(self.me.disk)
         if entry is not None:
-            before = Member(*msgpack.unpackb(entry.value)).sound_since
+            before = member_of(entry).sound_since
             self.me = self.me._replace(sound_since=entry.revision + 1 if is_behind else before)
         if is_behind:
             log.warning(
@@ -80,59 +116,81 @@ class Membership:
 
     async def register(self) -> None:
         """Begin a new incarnation. Raises `EtcdError`."""
-        record = self._etcd.put(f"members/{self.me.disk}", msgpack.packb(self.me))
-        _, incarnation = await self._etcd.transact([], record)
+        record = msgpack.packb(self.me._replace(incarnation=0))
+        _, incarnation = await self._etcd.transact(
+            [], self._etcd.put(f"members/{self.me.disk}", record)
+        )
         self.me = self.me._replace(incarnation=incarnation)
         await self._take_lease()
 
     async def _take_lease(self) -> None:
         asked_ms = self._now_ms()
-        lease = await self._etcd.grant_lease(LEASE_S)
-        revision = await self._announce(lease)
-        with trio.move_on_after(LEASE_S):  # changes were made without waiting for us
-            await self._view.reach(revision)
-            self.lease = lease
-            self._renewed(asked_ms)
-            return
-        raise EtcdError("etcd's watch has fallen behind")
+        lease, lease_s = await self._etcd.grant_lease(self._wanted_lease_s)
+        self.me = self.me._replace(lease_s=lease_s)
+        await self._announce(lease)  # changes were made without waiting for us, and it sees those
+        self.lease, self._has_expired = lease, False
+        self._renewed(asked_ms)
 
-    async def _announce(self, lease: int) -> int:
+    async def _announce(self, lease: int) -> None:
         record = self._etcd.put(f"live/{self.me.disk}", msgpack.packb(self.me), lease)
         is_me, revision = await self._etcd.transact([self.is_me()], record)
         if not is_me:
-            raise StartupError("the cluster has forgotten this node, or a copy of it has started")
-        return revision
+            raise self._etcd.abandon_endpoint("it doesn't know this run of this node")
+        with trio.move_on_after(_WATCH_S):
+            await self._view.reach(revision)
+            return
+        raise self._etcd.abandon_endpoint("the watch has fallen behind")
 
     async def set_draining(self, is_draining: bool) -> None:
         self.me = self.me._replace(is_draining=is_draining)
-        await self._view.reach(await self._announce(self.lease))
+        await self._announce(self.lease)
 
     def _renewed(self, asked_ms: int) -> None:
-        if self.trouble is not None:
+        if self._failure is not None:
             log.warning("etcd can be used again")
-        self.trouble = None
-        self.leased_until_ms = asked_ms + LEASE_S * 1000
+        self._failure = None
+        self.leased_until_ms = max(self.leased_until_ms, asked_ms + self.me.lease_s * 1000)
         self.on_renewal()
 
     async def run(self) -> None:
-        while True:
-            await trio.sleep(_RENEW_S if self.trouble is None else RETRY_S)
-            try:
-                await self._renew()
-            except EtcdError as error:
-                if self.trouble is None:
+        """Renewals overlap, so that one which meets a silent member of etcd costs no lease."""
+        async with trio.open_nursery() as nursery:
+            while True:
+                await trio.sleep(RETRY_S if self._has_expired else _RENEW_S)
+                if self.loss is not None or self.is_leaving:
+                    continue
+                if self._own_record() is None:
+                    raise StartupError(
+                        "the cluster has forgotten this node, or a copy of it has started"
+                    )
+                if self._has_expired:
+                    await self._attempt(self._take_lease)
+                else:
+                    nursery.start_soon(self._attempt, self._renew)
+
+    async def _attempt(self, step: Callable[[], Awaitable[None]]) -> None:
+        leased_until_ms = self.leased_until_ms
+        try:
+            await step()
+        except EtcdError as error:
+            if self.leased_until_ms == leased_until_ms:  # or else a later one has got through
+                if self._failure is None:
                     log.warning("changes to definitions and leaders must wait: %s", error)
-                self.trouble = str(error)
-                self._view.restart()
+                self._failure = str(error)
 
     async def _renew(self) -> None:
-        asked_ms, mine = self._now_ms(), self.live.get(self.me.disk)
-        is_renewed = await self._etcd.renew_lease(self.lease, _RENEW_TIMEOUT_S)
-        if is_renewed and mine is not None and mine.incarnation == self.me.incarnation:
-            self._renewed(asked_ms)
-        else:
-            log.warning("this node's lease has expired; taking a new one")
-            await self._take_lease()
+        asked_ms, lease = self._now_ms(), self.lease
+        is_renewed = await self._etcd.renew_lease(lease, _RENEW_TIMEOUT_S)
+        if lease != self.lease or self._has_expired or self.loss is not None:
+            return
+        announced = self._view.folder("live").get(self.me.disk)
+        if not is_renewed or announced is None or announced.lease != lease:
+            log.warning("this node's lease has ended; taking a new one")
+            self._has_expired = True
+            return
+        self._renewed(asked_ms)
+        if member_of(announced) != self.me:  # the state of its disk has changed
+            await self._announce(lease)
 
     async def resign(self) -> None:
         with suppress(EtcdError):

@@ -5,7 +5,7 @@ A link delivers in order or breaks. All that was agreed on a link ends with it.
 
 from typing import Final
 
-PROTOCOL_VERSION: Final = 2
+PROTOCOL_VERSION: Final = 3
 
 STATUS: Final = 1  # applied, seen, clock_ms, echo_ms, alarms
 ASK: Final = 2  # call, topic, payload
@@ -15,12 +15,14 @@ DIRECT_REPLY: Final = 5  # vhost, key, address, header, body
 LINKS: Final = 6  # the disks that the sender has a link to
 
 # From a queue's leader to a mirror, and back. Each starts with the queue's id.
-START: Final = 10  # session, placement
+START: Final = 10  # session, placement, what the leader has seen
 INVENTORY: Final = 11  # session, inventory
 RECORDS: Final = 12  # session, index, total bytes, is complete, records
 HOLDING: Final = 13  # session, index, total bytes, is complete
 SPARE: Final = 14  # "I have a copy that may not be needed"
-DISCARD: Final = 15  # epoch
+DISCARD: Final = 15  # epoch, what the leader has seen
+OFFER: Final = 16  # call, the records of messages that the leader hasn't seen
+ROLL_CALL: Final = 17  # call; to any node, which answers whether it has consumers of the queue
 
 # From a node whose clients use a queue to its leader, and back. Each starts with an attachment.
 ATTACH: Final = 20  # queue id

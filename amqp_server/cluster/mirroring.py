@@ -6,7 +6,9 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
+from amqp_server.cluster.differences import unseen_messages
 from amqp_server.cluster.messages import PLACEMENT, SPARE
+from amqp_server.cluster.offers import Offer
 from amqp_server.cluster.peers import Peer
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.replication import Mirror
@@ -23,6 +25,7 @@ class Mirroring:
     def __init__(self, steward: Steward) -> None:
         self._steward = steward
         self._mirrors: dict[str, Mirror] = {}  # by queue id
+        self._offers: dict[str, Offer] = {}
         # Sessions for queues that this node has yet to hear of, with all that they have sent.
         self._early: dict[str, tuple[Peer, list[list[Any]]]] = {}
 
@@ -36,8 +39,25 @@ class Mirroring:
             mirror = self._mirrors[queue.id] = Mirror(peer.disk, message[2], placement.epoch)
             inventory = self._steward.copy_of(queue).inventory()
             _send(peer, queue, mirror.greeting(inventory))
+            self._offer(peer, queue, message[4])
         else:
             _correct(peer, queue)
+
+    def _offer(self, leader: Peer, queue: ClusterQueue, seen: list[Any]) -> bool:
+        """Begin to send what the leader hasn't seen, and say whether there is any."""
+        self._end_offer(queue.id)
+        chunks = unseen_messages(self._steward.copy_of(queue), seen)
+        if chunks is not None:
+            offer = Offer(
+                queue.scheduler, leader, queue.id, chunks, partial(self._end_offer, queue.id)
+            )
+            self._offers[queue.id] = offer
+            offer.send_next()
+        return chunks is not None
+
+    def _end_offer(self, queue_id: str) -> None:
+        if queue_id in self._offers:
+            self._offers.pop(queue_id).stop()
 
     def on_records(self, peer: Peer, message: list[Any]) -> None:
         queue, mirror = self._steward.queues.get(message[1]), self._mirrors.get(message[1])
@@ -76,20 +96,28 @@ class Mirroring:
         self._early.pop(message[1], None)
         if queue is not None and queue.placement.epoch == message[2] and queue.leading is None:
             self.stop(queue.id)
-            self._steward.drop_copy(queue.id)
+            if not self._offer(peer, queue, message[3]):  # or else it asks again after that
+                self._steward.drop_copy(queue.id)
 
     def offer_spare(self, queue: ClusterQueue, leader: Peer) -> None:
         is_in_sync = self._steward.members.me.disk in queue.placement.in_sync
-        if queue.id in self._steward.copies and not is_in_sync:
+        if queue.id in self._steward.copies and not (is_in_sync or queue.id in self._offers):
             leader.send([SPARE, queue.id], 0)
 
     def stop(self, queue_id: str) -> None:
         self._mirrors.pop(queue_id, None)
         self._early.pop(queue_id, None)
+        self._end_offer(queue_id)
+
+    def on_new_epoch(self, queue_id: str) -> None:
+        """The next leader says what it has seen."""
+        self._end_offer(queue_id)
 
     def on_link_lost(self, peer: Peer) -> None:
         self._mirrors = {id: each for id, each in self._mirrors.items() if each.leader != peer.disk}
         self._early = {id: each for id, each in self._early.items() if each[0] is not peer}
+        for queue_id in [id for id, offer in self._offers.items() if offer.leader is peer]:
+            self._end_offer(queue_id)
 
 
 def _send(peer: Peer, queue: ClusterQueue, message: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """A node's cluster settings, checked, with the files read and the port open."""
 
+import hashlib
 import ipaddress
 import re
 import socket
@@ -12,6 +13,7 @@ from amqp_server.server.settings import Settings, StartupError
 from amqp_server.server.tls import server_context
 
 MIN_SECRET_BYTES = 8
+_SECRET_ROUNDS = 50_000
 _NAME = re.compile(r"[\w@.-]{1,100}", re.ASCII)
 
 
@@ -25,7 +27,12 @@ class ClusterOptions:
     etcd_tls: ssl.SSLContext | bool
     accept_tls: ssl.SSLContext | None
     dial_tls: ssl.SSLContext | None
+    lease_s: int
     secret: bytes = field(repr=False)
+
+    def secret_digest(self, cluster_id: str) -> bytes:
+        """Slow to make, since etcd holds it."""
+        return hashlib.pbkdf2_hmac("sha256", self.secret, cluster_id.encode(), _SECRET_ROUNDS)
 
 
 def _secret(settings: Settings) -> bytes:
@@ -86,6 +93,7 @@ def read_options(settings: Settings) -> ClusterOptions:
         )
     host = settings.cluster_advertise or settings.cluster_bind
     name, prefix = str(settings.node_name), f"/amqp-server/{settings.cluster_name}/"
+    contexts = etcd_tls, accept_tls, dial_tls
     return ClusterOptions(
-        name, host, listener, urls, prefix, etcd_tls, accept_tls, dial_tls, secret
+        name, host, listener, urls, prefix, *contexts, settings.cluster_lease, secret
     )

@@ -69,11 +69,11 @@ class Peer:
             for consumer in stalled:
                 consumer.queue.consumers.wake(consumer)
 
-    def call(self, head: list[Any], arguments: list[Any]) -> Answer:
+    def call(self, head: list[Any], arguments: list[Any], size_bytes: int = 0) -> Answer:
         """Send `head`, a number for the call, and `arguments`."""
         answer, number = Answer(), self.next_number()
         self._calls[number] = answer
-        self.send([*head, number, *arguments], 0)
+        self.send([*head, number, *arguments], size_bytes)
         if self.is_lost:
             answer.fail(LOST)
         return answer

@@ -7,6 +7,10 @@ from typing import Final, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 EVERY_NODE: Final = 1 << 30
+# The states of a node's disk, from best to worst.
+WELL: Final = 0
+SLOW: Final = 1
+HUNG: Final = 2
 _QUORUM_COPIES: Final = 3
 _PAGE_BITS: Final = 24
 _LOCATORS: Final = ("queue-leader-locator", "queue-master-locator")
@@ -34,6 +38,8 @@ class Member(NamedTuple):
     port: int
     is_draining: bool = False
     sound_since: int = 0  # what earlier incarnations had synced may be gone
+    disk_state: int = WELL
+    lease_s: int = 3
 
 
 class Suspect(NamedTuple):
@@ -72,40 +78,62 @@ def lot(queue_id: str, disk: str) -> int:
 
 
 def home_for(rule: CopyRule, queue_id: str, declarer: Member, usable: list[Member]) -> Member:
-    def preference(member: Member) -> tuple[bool, bool, bool, int]:
+    def preference(member: Member) -> tuple[bool, bool, int, bool, int]:
         is_unnamed = rule.names is not None and member.name not in rule.names
         is_other = not rule.is_balanced and member.disk != declarer.disk
-        return is_unnamed, member.is_draining, is_other, lot(queue_id, member.disk)
+        return (
+            is_unnamed,
+            member.is_draining,
+            member.disk_state,
+            is_other,
+            lot(queue_id, member.disk),
+        )
 
     return min(usable, key=preference)
+
+
+def fit_for(rule: CopyRule, usable: list[Member]) -> list[Member]:
+    """Those that may have copies. A slow disk will do only where there would be no second copy."""
+    allowed = [each for each in usable if rule.names is None or each.name in rule.names]
+    well = [each for each in allowed if each.disk_state == WELL]
+    return well if len(well) > 1 else [each for each in allowed if each.disk_state != HUNG]
 
 
 def wanted_disks(
     rule: CopyRule, queue_id: str, leader: str, holders: list[str], usable: list[Member]
 ) -> list[str]:
     """Where copies should be: first where they are, then spread by the queue's id."""
-    if rule.names is not None:
-        return [member.disk for member in usable if member.name in rule.names] or [leader]
+    if rule.copies == 1:
+        return [leader]
 
-    def preference(member: Member) -> tuple[int, bool, int]:
+    def preference(member: Member) -> tuple[bool, int, bool, int]:
         place = holders.index(member.disk) if member.disk in holders else len(holders)
-        return place, member.is_draining, lot(queue_id, member.disk)
+        return member.disk != leader, place, member.is_draining, lot(queue_id, member.disk)
 
-    others = sorted([member for member in usable if member.disk != leader], key=preference)
-    return [leader, *[member.disk for member in others]][: rule.copies]
+    fit = sorted(fit_for(rule, usable), key=preference)
+    return [member.disk for member in fit][: rule.copies] or [leader]
 
 
 def heirs(queue_id: str, leader: Member, wanted: list[str], usable: list[Member]) -> list[str]:
     """Who could take over, if the leader should stop leading."""
-    if leader.disk in wanted and not leader.is_draining:
-        return []
-    able = [each.disk for each in usable if each.disk in wanted and not each.is_draining]
-    return sorted(able, key=lambda disk: lot(queue_id, disk))
+    must_go = leader.disk not in wanted or leader.is_draining
+    able = [
+        each
+        for each in usable
+        if each.disk in wanted and each.disk != leader.disk and not each.is_draining
+        if each.disk_state < leader.disk_state or (must_go and each.disk_state != HUNG)
+    ]
+    able.sort(key=lambda each: (each.disk_state, lot(queue_id, each.disk)))
+    return [each.disk for each in able]
 
 
-def first_page(placement: Placement, incarnation: int) -> int:
-    """Each leader numbers its pages from an etcd revision, so no two use the same number."""
-    return max(placement.revision, incarnation) << _PAGE_BITS
+def first_page(placement: Placement, disk: str, incarnation: int) -> int:
+    """Each leader numbers its pages from an etcd revision, so no two use the same number.
+
+    A restored etcd gives out revisions again, so each disk also starts at a place of its own.
+    """
+    offset = lot("", disk) % (1 << (_PAGE_BITS - 1))
+    return max(placement.revision, incarnation) << _PAGE_BITS | offset
 
 
 def doubted(placement: Placement, known: dict[str, Member]) -> set[str]:
@@ -124,7 +152,7 @@ def barred(rule: CopyRule, placement: Placement, known: dict[str, Member]) -> se
 def needs_promotion(rule: CopyRule, placement: Placement, known: dict[str, Member]) -> bool:
     """Whether no copy is known to be complete, so that a person has to choose one."""
     holders = placement.in_sync.keys() & known.keys()
-    return bool(holders) and holders == barred(rule, placement, known)
+    return holders == barred(rule, placement, known)
 
 
 def promotion(placement: Placement, me: Member) -> Placement:

@@ -9,12 +9,11 @@ from itertools import islice
 import msgpack
 import trio
 
-from amqp_server.cluster.etcd import Etcd, EtcdError, Json
+from amqp_server.cluster.cluster_state import placement_in
+from amqp_server.cluster.etcd import PER_REQUEST, Etcd, EtcdError, Json
 from amqp_server.cluster.membership import Membership
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.view import RETRY_S, View
-
-PER_REQUEST = 60
 
 
 class Proposals:
@@ -27,7 +26,7 @@ class Proposals:
 
     def placement_of(self, queue_id: str) -> Placement | None:
         entry = self._placements.get(queue_id)
-        return None if entry is None else Placement(entry.revision, *msgpack.unpackb(entry.value))
+        return None if entry is None else placement_in(entry)
 
     def propose(self, queue_id: str, placement: Placement) -> None:
         """`placement` carries the revision that it is to replace."""

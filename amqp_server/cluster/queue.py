@@ -10,16 +10,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from amqp_server.broker.answers import Answer, all_of, given
 from amqp_server.broker.consumers import Consumer, Consumers, Delivery
 from amqp_server.broker.destination import ACCEPTED, FAILED, PENDING
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.queue import Queue
+from amqp_server.broker.retries import Retries
 from amqp_server.broker.vhost import VirtualHost
+from amqp_server.broker.waiting_room import WaitingRoom
 from amqp_server.cluster.peers import LOST
 from amqp_server.cluster.placement import CopyRule, Placement, copy_rule
+from amqp_server.protocol.consumer import ChannelConsumer
 from amqp_server.protocol.deliveries import ACKNOWLEDGE, DISCARD, FAIL, RETURN
 from amqp_server.wire.errors import AmqpError, not_found
 from amqp_server.wire.properties import Summary
@@ -32,13 +35,32 @@ if TYPE_CHECKING:
     from amqp_server.cluster.remote import Remote
     from amqp_server.cluster.steward import Steward
 
-PATIENCE_TICKS: Final = 32  # for a leader, before the queue counts as down
-
 
 class ClusterConsumers(Consumers):
     def __init__(self, queue: ClusterQueue) -> None:
         super().__init__(queue)
+        self.is_election_held = False
         self._owner = queue
+
+    def hold_election(self) -> None:
+        """Have no single active consumer for now, because the last one may be on its way back."""
+        self.is_election_held, self._outranked = True, False
+        if self._sole is not None:
+            self._deactivate(self._sole)
+
+    def resume_election(self, last_active: Consumer | None) -> None:
+        self.is_election_held = False
+        if last_active is not None and last_active in self.all:
+            self._sole = last_active
+            self._activate(last_active)
+        self._elect()
+
+    def single_active(self) -> Consumer | None:
+        return self._sole
+
+    def _elect(self) -> None:
+        if not self.is_election_held:
+            super()._elect()
 
     def wake(self, consumer: Consumer) -> None:
         super().wake(consumer)
@@ -71,7 +93,11 @@ class ClusterQueue(Queue):
         self.trouble: str | None = None  # why it is down
         self.waited_ticks = 0
         self.joining: dict[Consumer, Answer] = {}  # consumers that the leader has yet to accept
-        self.consumers = ClusterConsumers(self)
+        self.cluster_consumers = ClusterConsumers(self)
+        self.consumers = self.cluster_consumers
+        # Of this node's consumers. A new leader makes it the single active one again.
+        self.last_served: Consumer | None = None
+        self.last_served_ms = 0
         self._steward = steward
         self._parked: list[Callable[[], None]] = []
 
@@ -80,6 +106,9 @@ class ClusterQueue(Queue):
             return CopyRule()
         policy = {} if self.policy is None else self.policy.definition
         return copy_rule(self.type, self.arguments.values, policy)
+
+    def make_waiting_room(self, backlog: Backlog) -> WaitingRoom:
+        return Retries(self, backlog)
 
     def apply_policy(self, policy: Policy | None) -> None:
         super().apply_policy(policy)
@@ -121,6 +150,18 @@ class ClusterQueue(Queue):
         return not_found(f"{self.describe()} is down: {self.trouble}")
 
     # Waiting for a leader
+
+    def has_consumers_here(self) -> bool:
+        return len(self.consumers.all) > 0
+
+    def note_single_active(self) -> None:
+        """This node is ceasing to lead, and may have the consumer that must stay active."""
+        consumers = self.cluster_consumers
+        active = consumers.single_active()
+        if isinstance(active, ChannelConsumer):
+            self.last_served, self.last_served_ms = active, self.scheduler.now_ms
+        if consumers.is_election_held:
+            consumers.resume_election(None)
 
     def needs_leader(self) -> bool:
         return len(self._parked) + len(self.consumers.all) > 0
@@ -202,7 +243,9 @@ class ClusterQueue(Queue):
     def _publish_again(self, message: Message, summary: Summary, insists: bool) -> Answer:
         catalog = self.vhost.catalog
         others, catalog.pending = catalog.pending, []
-        answer = catalog.safe(self._publish(message, summary, insists))
+        outcome = self._publish(message, summary, insists)
+        is_elsewhere = outcome == PENDING  # so it must not wait for this node's disk
+        answer = catalog.take_pending() if is_elsewhere else catalog.safe(outcome)
         catalog.pending = others
         return answer
 
@@ -281,7 +324,7 @@ class ClusterQueue(Queue):
         return all_of(parts if self.leading is None else [*parts, self.leading.safe()])
 
     def retire(self) -> None:
-        if self.leading is not None and not self.leading.awaited:
+        if self.leading is not None and not self.leading.absent.nodes:
             super().retire()
 
     # Consuming
@@ -291,6 +334,7 @@ class ClusterQueue(Queue):
             raise self.unavailable()
         answer = super().subscribe(consumer)
         if self.leading is not None:
+            self.leading.note_consumer()
             return answer
         answer = self.joining[consumer] = Answer()
         if self.remote is not None and self.remote.is_attached:
@@ -302,6 +346,8 @@ class ClusterQueue(Queue):
     def unsubscribe(self, consumer: Consumer) -> None:
         if self.remote is not None:
             self.remote.unsubscribe(consumer)
+        if consumer is self.last_served:
+            self.last_served, self.last_served_ms = None, 0
         super().unsubscribe(consumer)
         if consumer in self.joining:
             self.joining.pop(consumer).give()

@@ -56,6 +56,8 @@ class Subscription(Job):
             self.consumer.deliver(delivery)
             passed += 1
         if passed:
+            queue = self._remote.queue
+            queue.last_served, queue.last_served_ms = self.consumer, queue.scheduler.now_ms
             self._remote.send([PASSED, self._remote.number, self.number, passed])
         is_limited = self.limits[2] > 0 and self.consumer.is_at_shared_limit()
         if self.inbox and (is_limited or peer.inbox_bytes > MAX_DELIVERY_BYTES):
@@ -160,7 +162,9 @@ class Remote:
         subscription = Subscription(self, self.peer.next_number(), consumer)
         self._subscriptions[consumer] = self._by_number[subscription.number] = subscription
         terms = [consumer.tag, consumer.no_ack, consumer.exclusive, consumer.arguments.encoded]
-        call = self.request("subscribe", [subscription.number, terms, subscription.limits])
+        served_ms = self.queue.last_served_ms if consumer is self.queue.last_served else 0
+        arguments = [subscription.number, terms, subscription.limits, served_ms]
+        call = self.request("subscribe", arguments)
         call.when_ready(partial(self._on_subscribed, consumer, call))
 
     def _on_subscribed(self, consumer: Consumer, call: Answer) -> None:

@@ -7,12 +7,12 @@ that is under way, and those about to join it.
 Messages never change and their numbers are never reused, so copies can only differ in which
 messages they hold. A *session* with a mirror therefore needs no log and truncates nothing:
 
-    leader  START ->              live batches ... what it lacks ... what it has too many ->
+    leader  START ->              live batches ... what it lacks ... what is settled ->
     mirror        <- INVENTORY    <- HOLDING, after each sync
 
-A mirror gets all that it lacks before it drops anything, and drops only what the leader doesn't
-have: messages that were settled or never confirmed. So one that is in sync stays so throughout,
-and a new leader can confirm at once.
+A mirror gets all that it lacks before it drops anything, and drops only what the leader has seen
+and no longer holds. So one that is in sync stays so throughout, and a new leader can confirm at
+once. What the leader has never seen, the mirror offers to it; see `offers`.
 """
 
 from __future__ import annotations
@@ -50,7 +50,9 @@ class Surroundings(NamedTuple):
     live: dict[str, int]  # those that have a lease, and are not evidently gone
     wanted: list[str]  # where copies should be
     heirs: list[str]  # to hand over to, if this node should stop leading
+    ailing: list[str]  # not wanted for now, but they keep their copies until they are well
     is_damaged: bool = False  # this node's copy, which leaves the set as it hands over
+    is_hung: bool = False  # this node's disk, so that it can't wait for its own syncs
 
 
 class Session:
@@ -84,6 +86,7 @@ class Leader:
         min_copies: int,
         send: Send,
         begin_session: Callable[[], tuple[int, Differences]],
+        seen: Callable[[], object],
     ) -> None:
         self.placement = placement
         self.proposal: Placement | None = None  # to be tried until a new revision is seen
@@ -96,7 +99,10 @@ class Leader:
         self._incarnation = incarnation
         self._send = send
         self._begin_session = begin_session
+        self._seen = seen
         self._synced = 0
+        self._adoption_index = 0  # of the last batch with messages that another copy offered
+        self._spares: set[str] = set()  # those with a copy that may not be needed
         self._held = dict.fromkeys(placement.in_sync, 0)  # the index that each has all of
         self._away_ticks: dict[str, int] = {}
         self._rest_ticks: dict[str, int] = {}  # until one that stalled is tried again
@@ -188,12 +194,28 @@ class Leader:
         self.placement, self.proposal = placement, None
         self._commit()
 
-    def on_spare(self, disk: str, wanted: list[str]) -> None:
-        """That node has a copy. It may discard it only once it has left the set."""
-        if disk not in wanted and disk not in self._members():
-            self.sessions.pop(disk, None)
+    def on_spare(self, disk: str) -> None:
+        """That node has a copy, and isn't in the set. A review decides whether it is needed."""
+        self._spares.add(disk)
+
+    def on_adoption(self) -> None:
+        """The last batch has messages from another copy, which must stay until they are safe."""
+        self._adoption_index = self.index
+
+    def _dismiss_spares(self, around: Surroundings) -> None:
+        needed = self._members().union(around.wanted)
+        for disk in sorted(self.sessions.keys() - needed):
+            del self.sessions[disk]
+            self._spares.add(disk)
+        self._spares -= needed
+        for disk in sorted(self._spares):
             self._held.pop(disk, None)
-            self._send(disk, [DISCARD, self.placement.epoch], 0)
+            if disk not in around.ailing and self.committed >= self._adoption_index:
+                self._spares.remove(disk)
+                self._send(disk, [DISCARD, self.placement.epoch, self._seen()], 0)
+
+    def is_resting(self, disk: str) -> bool:
+        return disk in self._rest_ticks
 
     def tick(self) -> None:
         self._away_ticks = {
@@ -221,8 +243,7 @@ class Leader:
 
     def review(self, around: Surroundings) -> None:
         members = self._members()
-        for disk in list(self.sessions):
-            self.on_spare(disk, around.wanted)
+        self._dismiss_spares(around)
         for disk in sorted(members.union(around.wanted)):
             is_idle = disk not in self.sessions and disk not in self._rest_ticks
             if is_idle and disk in around.linked:
@@ -237,7 +258,7 @@ class Leader:
         number, differences = self._begin_session()
         session = self.sessions[disk] = Session(number, incarnation, differences)
         session.is_gapless = is_member and self._held.get(disk) == self.index
-        self._send(disk, [START, number, self.placement], 0)
+        self._send(disk, [START, number, self.placement, self._seen()], 0)
 
     def _is_level(self, disk: str) -> bool:
         session = self.sessions.get(disk)
@@ -267,10 +288,10 @@ class Leader:
         if ready and not self.is_leaving:
             self._last_index = self.index
         self.is_leaving = len(ready) > 0
-        if not ready or self.committed < self._last_index:
+        if not ready or (self.committed < self._last_index and not around.is_hung):
             return None
         in_sync = dict(placement.in_sync)
-        if around.is_damaged:
+        if around.is_damaged or (around.is_hung and len(in_sync) > self.min_copies):
             del in_sync[self._disk]
         return Placement(placement.revision, placement.epoch + 1, ready[0], in_sync)
 

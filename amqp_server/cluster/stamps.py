@@ -3,7 +3,8 @@
 Its *stamp* is a number that goes up at each start and stop, and every few seconds of writing:
 first in a file, and then in etcd, with the journal's position. So a directory that is behind etcd
 has been put back to an earlier state. A backup has no stamp, and a repair that loses messages
-deletes it. What can't be noticed is a copy from the last seconds before a crash.
+deletes it. A copy from the last seconds before a crash can't be noticed. It may then lead, and
+gets what it lacks from the other copies; see `seen`.
 """
 
 import logging
@@ -36,7 +37,7 @@ class Stamps:
         self._old_revision = 0
         self._lock = trio.Lock()
 
-    def is_behind(self) -> bool:
+    def is_behind(self, has_joined: bool) -> bool:
         """Call this once, after the view is loaded and before this node registers."""
         entry = self._view.folder("stamps").get(self._members.me.disk)
         number, position = (0, 0) if entry is None else msgpack.unpackb(entry.value)
@@ -45,7 +46,8 @@ class Stamps:
         except (FileNotFoundError, ValueError):
             stored = 0
         self._number = max(number, stored)
-        return bool(stored < number or self._store.journal.synced < position)
+        is_missing = has_joined and not stored  # etcd may have lost its own
+        return bool(is_missing or stored < number or self._store.journal.synced < position)
 
     async def renew(self) -> None:
         """Raises `EtcdError`. A full disk only puts it off."""

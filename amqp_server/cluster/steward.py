@@ -14,16 +14,19 @@ from typing import TYPE_CHECKING, Final
 import msgpack
 
 from amqp_server.broker.broker import Broker
+from amqp_server.broker.queue import Queue
 from amqp_server.broker.scheduler import Call, Timer
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster import placement as placing
+from amqp_server.cluster.cluster_state import QUEUE_KINDS, merged_key
 from amqp_server.cluster.copies import Copy
+from amqp_server.cluster.delay_queue import DelayQueue
 from amqp_server.cluster.leading import Leading
 from amqp_server.cluster.messages import PLACEMENT
 from amqp_server.cluster.mirroring import Mirroring
 from amqp_server.cluster.peers import Peer, Peers
-from amqp_server.cluster.placement import Member, Placement, Suspect
-from amqp_server.cluster.queue import PATIENCE_TICKS, ClusterQueue
+from amqp_server.cluster.placement import HUNG, SLOW, WELL, Member, Placement, Suspect
+from amqp_server.cluster.queue import ClusterQueue
 from amqp_server.cluster.remote import Remote
 from amqp_server.cluster.replication import Surroundings
 from amqp_server.wire.tables import Table
@@ -32,6 +35,11 @@ if TYPE_CHECKING:
     from amqp_server.cluster.membership import Membership
 
 log: Final = logging.getLogger(__name__)
+
+TICKS_PER_S: Final = 4
+_PATIENCE_TICKS: Final = 20  # for a leader, besides its lease, before the queue counts as down
+_HANDOVER_TICKS: Final = 32
+_ROUND_TICKS: Final = 20  # between two looks at every copy
 
 
 class Steward:
@@ -47,6 +55,7 @@ class Steward:
         self.members = members
         self.peers = peers
         self.queues: dict[str, ClusterQueue] = {}  # by id; only those that are in the log
+        self.delays: dict[tuple[str, str], DelayQueue] = {}  # by virtual host and exchange
         self.copies: dict[str, Copy] = {}
         self.watched: dict[ClusterQueue, None] = {}
         self.mirroring = Mirroring(self)
@@ -60,6 +69,7 @@ class Steward:
         self._due: dict[ClusterQueue, None] = {}
         self._reviewing = Call(self._review_due)
         self._sessions = 0
+        self._ticks = 0
         # Proposals for queues whose deletion may yet be undone. They may still take effect.
         self._unsettled: dict[str, Placement] = {}
 
@@ -74,14 +84,31 @@ class Steward:
         auto_delete: bool,
         arguments: Table,
     ) -> ClusterQueue:
-        me = self.members.me
-        home = Placement(0, 0, me.disk, {me.disk: me.incarnation})
-        id = secrets.token_hex(12)
-        queue = ClusterQueue(
-            self, vhost, name, queue_type, durable, auto_delete, arguments, id, home
-        )
+        shape = queue_type, durable, auto_delete, arguments
+        queue = ClusterQueue(self, vhost, name, *shape, *self._new_identity())
         queue.is_new = True
         return queue
+
+    def _new_identity(self) -> tuple[str, Placement]:
+        me = self.members.me
+        return secrets.token_hex(12), Placement(0, 0, me.disk, {me.disk: me.incarnation})
+
+    def add_delays(self, vhost: VirtualHost, name: str) -> None:
+        """Under the lock: give a delayed exchange its queue, unless it has one."""
+        if (vhost.name, name) not in self.delays:
+            queue = DelayQueue(self, vhost, name, *self._new_identity())
+            self.delays[vhost.name, name] = queue
+            self.place_new(queue)
+            queue.save()
+
+    def delete_delays(self, vhost: str, name: str) -> None:
+        queue = self.delays.pop((vhost, name), None)
+        if queue is not None:
+            self._broker.catalog.undefine(queue.storage_key())
+            queue.destroy()
+
+    def has_exchange(self, vhost: str, name: str) -> bool:
+        return vhost in self._broker.vhosts and name in self._broker.vhosts[vhost].exchanges
 
     def place_new(self, queue: ClusterQueue) -> None:
         """A new queue is empty, so its mirrors are in sync from the start."""
@@ -94,22 +121,28 @@ class Steward:
 
     def on_definitions(self, keys: set[bytes]) -> None:
         """The broker now matches the log under these keys."""
+        ended_ids = []
         for key in keys:
             kind, *names = msgpack.unpackb(key)
-            if kind != "queue":
+            if kind not in QUEUE_KINDS:
                 continue
-            queue = (
-                self._broker.vhosts[names[0]].queues[names[1]] if key in self._definitions else None
-            )
+            queue = self._defined_queue(kind, *names) if key in self._definitions else None
             old_id = self._ids.pop(key, None)
             if old_id is not None and not (isinstance(queue, ClusterQueue) and queue.id == old_id):
-                self.drop_copy(old_id)
+                ended_ids.append(old_id)
             if isinstance(queue, ClusterQueue):
                 self._ids[key] = queue.id
                 self.queues[queue.id] = queue
                 self.set_placement(queue, self._placement_of(queue.id) or queue.placement)
                 self.mirroring.on_known(queue)
                 self.review_soon(queue)
+        for queue_id in ended_ids:
+            self.release_copy(queue_id)
+
+    def _defined_queue(self, kind: str, vhost: str, name: str) -> Queue:
+        if kind == "delays":
+            return self.delays[vhost, name]
+        return self._broker.vhosts[vhost].queues[name]
 
     def on_deleted(self, queue: ClusterQueue) -> None:
         self.queues.pop(queue.id, None)
@@ -130,8 +163,29 @@ class Steward:
             copy = self.copies[queue.id] = Copy(self._broker.store, queue.id, queue.durable)
         return copy
 
+    def restore_copies(self, has_lost_messages: bool) -> None:
+        store = self._broker.store
+        for key, saved in store.definitions():
+            if key[0] == "copy":
+                copy = self.copies[key[1]] = Copy(store, key[1], True)
+                copy.restore(saved)
+                if has_lost_messages:
+                    copy.forget_seen()
+
+    def release_copy(self, queue_id: str) -> None:
+        """Its queue has been deleted, or merged into another, whose copy it then becomes."""
+        heir_id = queue_id
+        while merged_key(heir_id) in self._definitions:
+            heir_id = msgpack.unpackb(self._definitions[merged_key(heir_id)])
+        if heir_id == queue_id:
+            self.drop_copy(queue_id)
+        elif queue_id in self.copies and heir_id not in self.copies:  # or else it is kept apart
+            self.copies[heir_id] = self.copies.pop(queue_id)
+            self.copies[heir_id].rename(heir_id)
+
     def drop_copy(self, queue_id: str) -> None:
         self._unsettled.pop(queue_id, None)
+        self.mirroring.stop(queue_id)
         if queue_id in self.copies:
             self.copies.pop(queue_id).drop()
 
@@ -150,6 +204,10 @@ class Steward:
         if placement.revision <= before.revision:
             return
         queue.placement = placement
+        if queue.id in self.copies:  # a copy that leaves the set will be held against this one
+            self.copies[queue.id].save_seen()
+        if placement.epoch != before.epoch:
+            self.mirroring.on_new_epoch(queue.id)
         if queue.leading is not None and placement.epoch == before.epoch:
             queue.leading.machine.on_placement(placement)
         elif queue.leading is not None:
@@ -202,11 +260,36 @@ class Steward:
             if queue.leading is not None:
                 queue.leading.tick()
             self.review_soon(queue)
+        self._ticks += 1
+        if self.is_open:
+            for delays in self.delays.values():
+                delays.take_in_unmirrored()
+            if self._ticks % _ROUND_TICKS == 0:
+                self._look_at_copies()
+
+    def _look_at_copies(self) -> None:
+        for queue_id, copy in self.copies.items():
+            copy.save_seen()
+            queue = self.queues.get(queue_id)
+            if queue is not None and queue.placement.leader in self.peers.linked:
+                self.mirroring.offer_spare(queue, self.peers.linked[queue.placement.leader])
+
+    def open(self) -> None:
+        """Take up this node's roles."""
+        me = self.members.me
+        for queue_id, copy in self.copies.items():
+            if not copy.has_seen_record:
+                since = self.queues[queue_id].placement.in_sync.get(me.disk, -1)
+                copy.begin_seen(was_in_sync=since >= me.sound_since)
+        self.is_open = True
+        self.review_all()
 
     def close(self) -> None:
         self.is_open = False
         for queue in self.queues.values():
             self._step_back(queue)
+        for copy in self.copies.values():
+            copy.save_seen()
 
     # The review
 
@@ -249,36 +332,48 @@ class Steward:
         live = self.members.live.values()
         return [me, *[each for each in live if linked.get(each.disk) == each.incarnation]]
 
-    def wanted(self, queue: ClusterQueue) -> list[str]:
-        holders = list(queue.placement.in_sync)
-        if queue.leading is not None:
-            holders += queue.leading.machine.sessions
-        me = self.members.me.disk
-        return placing.wanted_disks(queue.rule(), queue.id, me, holders, self._usable())
+    def _usable_for(self, leading: Leading) -> list[Member]:
+        """A mirror that has stopped answering is avoided, like one whose disk is slow."""
+        return [
+            each._replace(disk_state=max(each.disk_state, SLOW))
+            if leading.machine.is_resting(each.disk)
+            else each
+            for each in self._usable()
+        ]
+
+    def present(self, queue: ClusterQueue) -> dict[str, int]:
+        return placing.present(queue.placement, self.members.incarnations, self.gone)
+
+    def _surroundings(self, queue: ClusterQueue, leading: Leading) -> Surroundings:
+        me, usable = self.members.me, self._usable_for(leading)
+        holders = [*queue.placement.in_sync, *leading.machine.sessions]
+        wanted = placing.wanted_disks(queue.rule(), queue.id, me.disk, holders, usable)
+        leader = me._replace(is_draining=True) if leading.is_damaged else me
+        return Surroundings(
+            self.peers.incarnations,
+            self.present(queue),
+            wanted,
+            placing.heirs(queue.id, leader, wanted, usable),
+            [each.disk for each in usable if each.disk_state != WELL],
+            leading.is_damaged,
+            me.disk_state == HUNG,
+        )
 
     def heirs(self, queue: ClusterQueue) -> list[str]:
         """Who could take over a queue that this node should stop leading."""
-        me = self.members.me
-        if queue.leading is not None and queue.leading.is_damaged:
-            me = me._replace(is_draining=True)
-        heirs = placing.heirs(queue.id, me, self.wanted(queue), self._usable())
-        return [disk for disk in heirs if disk != me.disk]
+        return [] if queue.leading is None else self._surroundings(queue, queue.leading).heirs
 
     def _review_leader(self, queue: ClusterQueue, leading: Leading) -> None:
-        live = placing.present(queue.placement, self.members.incarnations, self.gone)
-        wanted, heirs = self.wanted(queue), self.heirs(queue)
-        leading.review(
-            Surroundings(self.peers.incarnations, live, wanted, heirs, leading.is_damaged)
-        )
+        leading.review(self._surroundings(queue, leading))
         proposal = leading.machine.proposal
         if proposal is not None:
             self._propose(queue.id, proposal)
-        if leading.machine.is_leaving and queue.waited_ticks > PATIENCE_TICKS:
+        if leading.machine.is_leaving and queue.waited_ticks > _HANDOVER_TICKS:
             queue.trouble = "its leader is being changed, and etcd does not answer"
             queue.unpark()
         elif not leading.machine.is_leaving:
             queue.trouble = None
-        if leading.awaited or not leading.machine.is_at_rest():
+        if leading.absent.nodes or not leading.machine.is_at_rest():
             self.watched[queue] = None
 
     def _review_other(self, queue: ClusterQueue) -> None:
@@ -303,7 +398,7 @@ class Steward:
         is_there = leader is not None and self._may_lead(queue, leader)
         if rightful is None and not is_there:
             queue.go_down(self._why_down(queue))
-        elif queue.waited_ticks > PATIENCE_TICKS:
+        elif queue.waited_ticks > _PATIENCE_TICKS + TICKS_PER_S * self.members.longest_lease_s:
             queue.go_down(f"its node {self.members.name_of(placement.leader)} can't be reached")
         elif is_there or rightful != placement.leader:
             queue.trouble = None
@@ -323,11 +418,16 @@ class Steward:
         barred = placing.barred(rule, placement, known)
         if placing.needs_promotion(rule, placement, known):
             where = ", ".join(sorted(map(self.members.name_of, barred)))
+            cause = f"the repair or restore of {where}" if where else "its nodes were forgotten"
             return (
-                f"no copy is known to be complete since the repair or restore of {where}; "
+                f"no copy is known to be complete since {cause}; "
                 "choose one with `amqp-server cluster promote`"
             )
-        names = [self.members.name_of(disk) for disk in placement.in_sync if disk not in barred]
+        names = [
+            self.members.name_of(disk)
+            for disk in placement.in_sync
+            if disk not in barred and disk in known
+        ]
         if len(names) == 1:
             return f"its node {names[0]} is away, and no other has all its messages"
         return f"its nodes {', '.join(names)} are away, and no other has all its messages"

@@ -81,6 +81,10 @@ class Node:
     async def ready(self) -> None:
         """Return once `run` serves clients."""
 
+    async def awaits_operator(self) -> None:
+        """Return if it can't get ready by itself, and knows its users. A single node never does."""
+        await trio.sleep_forever()
+
     def connections(self) -> list[Connection]:
         """Those that have opened a virtual host, and not closed yet."""
         return [link.connection for link in self.links.all if link.connection.session is not None]

@@ -25,6 +25,19 @@ def _clustered(queue: Queue) -> "ClusterQueue | None":
     return cast("ClusterQueue", queue) if queue.vhost.catalog.is_shared else None
 
 
+def queue_reference(queue: Queue) -> Json:
+    """The queue of a delayed exchange goes by the exchange's name."""
+    kind = {} if queue.kind == "queue" else {"kind": "delayed exchange"}
+    return {"vhost": queue.vhost.name, "name": queue.name} | kind
+
+
+def cluster_queues(call: Call) -> list[Queue]:
+    """Those of the virtual hosts that the user may see, with their delayed exchanges' queues."""
+    cluster, vhosts = cluster_of(call), set(call.vhosts())
+    queues = [] if cluster is None else cluster.steward.queues.values()
+    return [queue for queue in queues if queue.vhost in vhosts]
+
+
 def is_led_here(queue: Queue) -> bool:
     it = _clustered(queue)
     return it is None or it.leading is not None

@@ -1,7 +1,6 @@
 """`amqp-server cluster`: look at a cluster, and take nodes out of it."""
 
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from management.cli import options
 from management.cli.connecting import Exit, Failure, with_api
 from management.cli.empty_values import NonEmptyPath
 from management.cli.output import Columns, Item, counted, print_json, progress, say, show
+from management.cli.status import fail_if_down
 from management.client import ApiClient, api_path
 
 _QUEUE_FIELDS = "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing"
@@ -27,7 +27,7 @@ def _trouble(node: Item) -> list[str]:
     found = [f"no link to {name}" for name in node.get("partitions", [])]
     found += ["memory alarm"] * bool(node.get("mem_alarm"))
     found += ["disk alarm"] * bool(node.get("disk_free_alarm"))
-    return [*found, node["etcd_trouble"]] if node.get("etcd_trouble") else found
+    return found + [node[field] for field in ("disk_trouble", "etcd_trouble") if node.get(field)]
 
 
 def _lack(queue: Item) -> str:
@@ -84,29 +84,40 @@ def dev(nodes: int, port: int, http_port: int, data_dir: Path | None) -> None:
 @options.json_option
 @with_api
 def status(api: ApiClient, as_json: bool) -> None:
-    """Show the nodes, and the queues that are down or short of copies."""
+    """Show the nodes, and the queues that are down or short of copies.
+
+    Exits with 7 while a queue is down, or etcd's keys have yet to be rebuilt.
+    """
     overview = options.fetch_overview(api)
     if "cluster" not in overview:
         raise Failure(f"the broker at {api.url} is not a node of an amqp-server cluster")
     nodes, queues = options.fetch(api, "nodes"), api.get(api_path("queues"), columns=_QUEUE_FIELDS)
-    ailing = [each for each in queues if each.get("copies_missing") or each["state"] != "running"]
+    delays = [
+        exchange["delays"] | {"vhost": exchange["vhost"], "name": f"{exchange['name']} (delays)"}
+        for exchange in api.get(api_path("exchanges"), columns="vhost,name,delays")
+        if "delays" in exchange
+    ]
+    ailing = [it for it in queues + delays if it.get("copies_missing") or it["state"] != "running"]
     if as_json:
         print_json({"name": overview["cluster_name"], "nodes": nodes, "queues_in_trouble": ailing})
-        return
-    show(nodes, _NODE_COLUMNS, False, "nodes")
-    say("")
-    if ailing:
-        show(ailing, _QUEUE_COLUMNS, False, "queues")
     else:
-        say(f"{counted(len(queues), 'queue')}, and none is down or short of copies.")
+        show(nodes, _NODE_COLUMNS, False, "nodes")
+        say("")
+        if ailing:
+            show(ailing, _QUEUE_COLUMNS, False, "queues")
+        elif not overview["cluster"].get("etcd_loss"):
+            say(f"{counted(len(queues), 'queue')}, and none is down or short of copies.")
+    fail_if_down(overview, sum(each["state"] == "down" for each in ailing))
 
 
-def _name_queues(heading: str, queues: list[Item], write: Callable[[str], None] = say) -> None:
-    write(heading)
+def _name_queues(heading: str, queues: list[Item], err: bool = False) -> None:
+    say(heading, err=err)
     for queue in queues[:_QUEUES_NAMED]:
-        write(f"  {options.located('queue', queue['name'], queue['vhost'])}")
+        place = options.located(queue.get("kind", "queue"), queue["name"], queue["vhost"])
+        lack = f": may be missing {queue['may_be_missing']}" if "may_be_missing" in queue else ""
+        say(f"  {place}{lack}", err=err)
     if len(queues) > _QUEUES_NAMED:
-        write(f"  and {len(queues) - _QUEUES_NAMED:,} more")
+        say(f"  and {len(queues) - _QUEUES_NAMED:,} more", err=err)
 
 
 @cluster.command()
@@ -115,7 +126,10 @@ def _name_queues(heading: str, queues: list[Item], write: Callable[[str], None] 
 @click.option("--timeout", type=options.Seconds(0), default=600, help="In seconds.  [default: 600]")
 @with_api
 def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
-    """Hand a node's queues over to their mirrors, before maintenance. Its clients stay."""
+    """Hand a node's queues over to their mirrors, before maintenance. Its clients stay.
+
+    Fails if stopping the node would then stop a queue.
+    """
     path, deadline = api_path("nodes", node, "drain"), time.monotonic() + timeout
     if undo:
         api.request("DELETE", path)
@@ -126,9 +140,13 @@ def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
             if time.monotonic() > deadline:
                 waiting = counted(len(answer["moving"]), "queue")
                 raise Failure(f"no mirror is in sync yet for {waiting}", Exit.TIMED_OUT)
-    say(f"Drained node '{node}'.")
     if answer["staying"]:
-        _name_queues("These have no mirror to take over, and stop with it:", answer["staying"])
+        _name_queues(
+            "These have too few copies elsewhere, and would stop:", answer["staying"], True
+        )
+        stopping = counted(len(answer["staying"]), "queue")
+        raise Failure(f"node '{node}' is drained, but stopping it would stop {stopping}")
+    say(f"Drained node '{node}'.")
 
 
 @cluster.command()
@@ -136,16 +154,12 @@ def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
 @options.yes_option
 @with_api
 def promote(api: ApiClient, node: str, yes: bool) -> None:
-    """Go on with a node's copies of the queues that a repair or restore has left down."""
+    """Go on with a node's copies of the queues that are down."""
     path = api_path("nodes", node, "promote")
     if not (queues := api.request("POST", path, dry_run="true")["queues"]):
-        raise Failure(
-            f"node '{node}' has no copy of a queue that waits for that; one that may have a "
-            "complete copy on a stopped node waits until that is started or forgotten"
-        )
-    heading = "No copy of these is known to be complete:"
-    _name_queues(heading, queues, lambda line: say(line, err=True))
-    options.confirm(f"Go on with those on '{node}'? Messages that it lacks are lost.", yes)
+        raise Failure(f"node '{node}' has no copy of a queue that is down")
+    _name_queues(f"Node '{node}' can go on with these:", queues, True)
+    options.confirm("Promote them? Other copies add what they have once their nodes run.", yes)
     promoted = api.request("POST", path)["queues"]
     say(f"Node '{node}' now leads {counted(len(promoted), 'more queue')}.")
 
@@ -157,9 +171,13 @@ def promote(api: ApiClient, node: str, yes: bool) -> None:
 def forget(api: ApiClient, node: str, yes: bool) -> None:
     """Remove a stopped node for good, with the queues that only it has."""
     path = api_path("nodes", node)
-    if doomed := api.request("DELETE", path, dry_run="true")["queues"]:
+    plan = api.request("DELETE", path, dry_run="true")
+    if plan["queues"]:
         heading = "No other node has these, so they go too, with their messages:"
-        _name_queues(heading, doomed, lambda line: say(line, err=True))
+        _name_queues(heading, plan["queues"], True)
     options.confirm(f"Forget node '{node}'? Its data directory can never join again.", yes)
-    deleted = api.request("DELETE", path)["queues"]
-    say(f"Forgot node '{node}', and deleted {counted(len(deleted), 'queue')}.")
+    outcome = api.request("DELETE", path)
+    say(f"Forgot node '{node}', and deleted {counted(len(outcome['queues']), 'queue')}.")
+    if "kept" in outcome:
+        heading = "Another node may have copies of these. They are down until `cluster promote`:"
+        _name_queues(heading, outcome["kept"])

@@ -73,11 +73,19 @@ def _node_rows(node: Item) -> list[tuple[str, Any]]:
     ]
 
 
+def fail_if_down(overview: Item, down: int) -> None:
+    if loss := overview.get("cluster", {}).get("etcd_loss"):
+        raise Failure(loss, Exit.ALARM)
+    if down:
+        verb = "is" if down == 1 else "are"
+        raise Failure(f"{counted(down, 'queue')} {verb} down", Exit.ALARM)
+
+
 @click.command()
 @options.json_option
 @with_api
 def status(api: ApiClient, as_json: bool) -> None:
-    """Show the broker's health and totals. Exits with 7 during a memory or disk alarm."""
+    """Show the broker's health and totals. Exits with 7 on an alarm, or if a queue is down."""
     overview, nodes = options.fetch_overview(api), _nodes(api)
     alarms = _alarms(nodes)
     if as_json:
@@ -94,6 +102,7 @@ def status(api: ApiClient, as_json: bool) -> None:
         )
     if alarms:
         raise Failure(f"publishers are blocked for lack of {', '.join(alarms)}", Exit.ALARM)
+    fail_if_down(overview, overview.get("cluster", {}).get("queues_down", 0))
 
 
 @click.group()

@@ -99,7 +99,7 @@ def _place(queue: Record) -> tuple[str, bool]:
 
 def _lacking(queue: Record) -> Iterator[Trouble]:
     if queue.raw("state") == "down":
-        advice = "Start that node. If it is gone for good, run `amqp-server cluster forget`."
+        advice = "Start that node, or go on with another's copy: `amqp-server cluster promote`."
         if "cluster promote" in queue.text("reason"):
             advice = "Start all nodes, and promote the one whose copy is the most recent."
         yield _about(queue, "down", f"is down: {queue.text('reason')}", advice, severe=True)
@@ -161,6 +161,9 @@ def _alarms(nodes: list[Record]) -> Iterator[Trouble]:
         if node.raw("etcd_trouble"):
             advice = f"Declares and failovers wait for it. {node.text('etcd_trouble')}"
             yield Trouble(name, "can't use etcd", advice, severe=True)
+        if node.raw("disk_trouble"):
+            advice = f"Check or replace it: {node.text('disk_trouble')}."
+            yield Trouble(name, "has a slow or failing disk", advice, severe=True)
         for _, sentence, advice in _storage_problems(node):
             yield Trouble(name, sentence, advice, severe=True)
         if unlinked := node.raw("partitions"):

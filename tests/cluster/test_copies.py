@@ -9,7 +9,8 @@ from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove
 
 from amqp_server.broker.salvage import check_definitions
-from amqp_server.cluster.copies import PUT, REMOVE, ROLES, Copy, CopyDifferences, Recorder
+from amqp_server.cluster.copies import PUT, REMOVE, ROLES, Copy, Recorder
+from amqp_server.cluster.differences import CopyDifferences
 from persistence.copying import reclaim
 from persistence.due import due_messages
 from persistence.invariants import check_store

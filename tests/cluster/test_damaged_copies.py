@@ -62,7 +62,6 @@ def test_a_copy_that_lost_messages_waits_for_a_complete_one_and_catches_up(three
         put_back(n1, tmp_path / "old")
     n1.start().restart(kill=True)  # the doubt outlasts the run that first had it
     assert "its node n2 is away" in reason(three, queue)
-    assert three.api(n1).post("nodes", "n1", "promote").json()["queues"] == []
     three.mend()
     assert three.holders(queue, 2) == [n2, n1]
     n2.stop()

@@ -66,7 +66,7 @@ def test_a_node_outlasts_error_pages_and_moves_on_from_a_silent_endpoint(tmp_pat
         cluster.etcd.url = f"{first.url},{second.url}"
         [node] = cluster.start(1)
         first.answer = second.answer = ERROR_PAGE
-        wait_until(lambda: first.refused_watches + second.refused_watches > 1, PATIENCE_S)
+        wait_until(lambda: "must wait: " in node.log and "status 502" in node.log, PATIENCE_S)
         first.answer, second.answer = b"", None
         wait_until(lambda: "etcd can be used again" in node.log, PATIENCE_S)
         assert connect(node).queue_declare("orders").method.queue == "orders"

@@ -45,9 +45,10 @@ def health(node, check):
 
 def test_draining_hands_over_what_has_a_mirror_and_names_the_rest(cluster):
     first, second = cluster.nodes
-    assert cluster.command("drain", "n1").splitlines()[1:] == [
-        "These have no mirror to take over, and stop with it:",
+    assert cluster.command("drain", "n1", code=1).splitlines() == [
+        "These have too few copies elsewhere, and would stop:",
         "  queue 'alone' in vhost '/'",
+        "Error: node 'n1' is drained, but stopping it would stop 1 queue",
     ]
     wait_for_queue(cluster.api, "mirrored", node="n2", messages=1, synchronised_slave_nodes=["n1"])
     assert re.search(r"^n1 +drained .*^n2 +running ", cluster.command("status"), re.M | re.S)
@@ -73,7 +74,7 @@ def test_a_stopped_node_hands_over_and_can_be_forgotten(cluster):
     reason = "its node n1 is away, and no other has all its messages"
     wait_for_queue(api, "alone", node="n1", state="down", reason=reason, messages=None)
     assert api.get("overview")["cluster"] == {"queues_down": 1, "queues_short_of_copies": 1}
-    assert reason in cluster.command("status")
+    assert reason in cluster.command("status", code=7)
     assert reason in api.request("GET", "queues", "/", "alone", "peek").json()["reason"]
     publishing = api.request("POST", "exchanges", "/", "amq.default", "publish", body=TO_ALONE)
     assert publishing.status_code == 503

@@ -49,7 +49,6 @@ class Relay:
                     continue
                 if self.answer is not None:
                     source.sendall(self.answer if data.startswith(b"POST") else b"")
-                    self.refused_watches += is_watch
                 elif self.is_hungry and COMMIT in data and b"request_put" in data:
                     self.is_hungry = False
                     self.has_swallowed.set()

@@ -1,14 +1,15 @@
 """Drain, promote and forget the nodes of a cluster."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from management.api.call import ADMINISTRATOR, Call, Routes
 from management.api.errors import bad_request, not_found, unavailable
+from management.api.leaders import queue_reference
 from management.api.peers import cluster_of, linked_peers
 from management.definitions.fields import Json
 
 if TYPE_CHECKING:
-    from amqp_server.cluster.node import ClusterNode
+    from amqp_server.cluster.cluster import Cluster
     from amqp_server.cluster.peers import Peer
     from amqp_server.cluster.queue import ClusterQueue
 
@@ -17,14 +18,15 @@ routes = Routes(ADMINISTRATOR)
 _DRAIN_S = 5  # of one request; the caller repeats it while queues are still moving
 
 
-def _node(call: Call) -> "ClusterNode":
-    if cluster_of(call) is None:
+def _cluster(call: Call) -> "Cluster":
+    cluster = cluster_of(call)
+    if cluster is None:
         raise bad_request("this broker is a single node, not part of a cluster")
-    return cast("ClusterNode", call.node)
+    return cluster
 
 
 async def _find_node(call: Call) -> "Peer | None":
-    members, name = _node(call).cluster.members, call.path["node"]
+    members, name = _cluster(call).members, call.path["node"]
     peer = next((peer for peer in linked_peers(call) if peer.name == name), None)
     if peer is not None or name == members.me.name:
         return peer
@@ -33,36 +35,44 @@ async def _find_node(call: Call) -> "Peer | None":
     raise not_found(f"no node '{name}'")
 
 
+def _in_order(queues: "list[ClusterQueue]") -> "list[ClusterQueue]":
+    return sorted(queues, key=lambda queue: (queue.vhost.name, queue.name))
+
+
 def _named(queues: "list[ClusterQueue]") -> list[Json]:
-    names = sorted((queue.vhost.name, queue.name) for queue in queues)
-    return [{"vhost": vhost, "name": name} for vhost, name in names]
+    return [queue_reference(queue) for queue in _in_order(queues)]
 
 
 @routes.post("nodes/{node}/drain", at=_find_node)
 async def drain(call: Call) -> Json:
-    node = _node(call)
-    heirs, led = node.cluster.steward.heirs, await node.drain(_DRAIN_S)
-    return {
-        "moving": _named([queue for queue in led if heirs(queue)]),
-        "staying": _named([queue for queue in led if not heirs(queue)]),
-    }
+    maintenance = _cluster(call).maintenance
+    await maintenance.drain(_DRAIN_S)
+    moving = maintenance.queues_on_the_move()
+    staying = set(maintenance.queues_that_would_stop()).difference(moving)
+    return {"moving": _named(moving), "staying": _named(list(staying))}
 
 
 @routes.delete("nodes/{node}/drain", at=_find_node)
 async def end_drain(call: Call) -> None:
-    await _node(call).set_draining(False)
+    await _cluster(call).maintenance.set_draining(False)
 
 
 @routes.post("nodes/{node}/promote", at=_find_node)
 async def promote(call: Call) -> Json:
-    node = _node(call)
-    is_dry = call.query.flag("dry_run")
-    return {"queues": _named(node.queues_to_promote() if is_dry else await node.promote())}
+    maintenance = _cluster(call).maintenance
+    queues = _in_order(maintenance.queues_to_promote())
+    rows = {
+        queue: queue_reference(queue) | {"may_be_missing": maintenance.what_may_be_missing(queue)}
+        for queue in queues
+    }
+    if not call.query.flag("dry_run"):
+        queues = _in_order(await maintenance.promote())
+    return {"queues": [rows[queue] for queue in queues]}
 
 
 @routes.delete("nodes/{node}")
 async def forget(call: Call) -> Json:
-    node, name = _node(call), call.path["node"]
-    if call.query.flag("dry_run"):
-        return {"queues": _named(node.queues_only_on(node.disks_to_forget(name)))}
-    return {"queues": _named(await node.forget(name))}
+    maintenance, name = _cluster(call).maintenance, call.path["node"]
+    step = maintenance.orphans_of if call.query.flag("dry_run") else maintenance.forget
+    deleted, kept = await step(name)
+    return {"queues": _named(deleted)} | ({"kept": _named(kept)} if kept else {})

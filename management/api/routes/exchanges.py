@@ -8,7 +8,8 @@ from amqp_server.broker import topology
 from amqp_server.broker.exchange import Exchange
 from management.api.answers import encode, in_order, listing, paced
 from management.api.call import Call, Routes, find, stored
-from management.api.peers import ask_others, shared, summed
+from management.api.leaders import copies_view, is_led_here
+from management.api.peers import ask_others, cluster_of, gather, shared, summed
 from management.api.views import exchange_figures, exchange_view
 from management.definitions.fields import Json
 from management.definitions.reading import read_exchange
@@ -40,12 +41,26 @@ async def _figures(call: Call, _: None) -> Json:
     return dict(await paced(used, lambda each: (_key(each), exchange_figures(call.rates, each))))
 
 
+@shared
+async def _copies_led(call: Call, _: None) -> Json:
+    """Where a delayed exchange's messages are, which only their leader knows."""
+    queues = [(each, call.broker.catalog.delay_queue(each)) for each in _selected(call)]
+    return {_key(each): copies_view(call.node, it) for each, it in queues if it and is_led_here(it)}
+
+
 async def _describer(call: Call) -> Callable[[Exchange], Json]:
-    others = (await ask_others(call, _figures)).values()
+    others, copies = (await ask_others(call, _figures)).values(), Json()
+    if cluster_of(call) and any(each.delay is not None for each in _selected(call)):
+        for led in await gather(call, _copies_led):
+            copies |= led
 
     def describe(exchange: Exchange) -> Json:
         far = [figures.get(_key(exchange), {}) for figures in others]
-        return exchange_view(exchange, summed([exchange_figures(call.rates, exchange), *far]))
+        view = exchange_view(exchange, summed([exchange_figures(call.rates, exchange), *far]))
+        if queue := call.broker.catalog.delay_queue(exchange):
+            placed = copies.get(_key(exchange)) or copies_view(call.node, queue)
+            view["delays"] = {"state": "running"} | placed
+        return view
 
     return describe
 

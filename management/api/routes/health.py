@@ -1,5 +1,7 @@
 """Health checks: 200 with status "ok", or 503 with status "failed" and a reason."""
 
+from collections.abc import Iterator
+
 from starlette.responses import Response
 
 from management.api.answers import json_response
@@ -22,18 +24,27 @@ def _verdict(failure: str | None, **details: object) -> Response:
     return json_response({"status": "ok", **details})
 
 
-def _alarm_verdict(call: Call, only_node: str | None) -> Response:
-    """Another node's alarm is known here as `RESOURCE on DISK`."""
-    cluster, raised, reasons = cluster_of(call), [], []
+def _troubles(call: Call) -> Iterator[tuple[str, str, str | None]]:
+    """Each as a node's name, a resource, and what is wrong with that, if anything."""
+    cluster, me = cluster_of(call), node_name(call.node)
     for key, reason in call.broker.alarms.reasons.items():
-        resource, _, disk = key.partition(" on ")
-        node = cluster.members.name_of(disk) if cluster and disk else node_name(call.node)
-        if only_node in (None, node):
+        resource, _, disk = key.partition(" on ")  # another node's is `RESOURCE on DISK`
+        yield cluster.members.name_of(disk) if cluster and disk else me, resource, reason
+    yield me, "disk reads", read_error(call.broker)
+    if cluster is not None:
+        yield me, "etcd", cluster.members.trouble
+        yield me, "disk speed", cluster.disk_health.trouble
+        for member in cluster.members.live.values():
+            if member.disk_state and member.disk != cluster.disk:
+                yield member.name, "disk speed", f"the disk of {member.name} is slow or failing"
+
+
+def _alarm_verdict(call: Call, only_node: str | None) -> Response:
+    raised, reasons = [], []
+    for node, resource, reason in _troubles(call):
+        if reason and only_node in (None, node):
             raised.append({"node": node, "resource": resource})
             reasons.append(reason)
-    if only_node in (None, node_name(call.node)) and (problem := read_error(call.broker)):
-        raised.append({"node": node_name(call.node), "resource": "disk reads"})
-        reasons.append(problem)
     return _verdict(", ".join(reasons), alarms=raised) if raised else _verdict(None)
 
 
@@ -90,7 +101,7 @@ def in_service(call: Call) -> Response:
 def is_critical(call: Call) -> Response:
     """Whether a queue that should have mirrors would stop confirming without this node."""
     cluster = cluster_of(call)
-    queues = [] if cluster is None else cluster.node.queues_that_need_it()
+    queues = [] if cluster is None else cluster.maintenance.queues_that_need_it()
     if not queues:
         return _verdict(None)
     named = [

@@ -16,6 +16,7 @@ from management.api.leaders import is_led_here
 from management.api.peers import cluster_of
 from management.api.routes.overview import (
     count_down,
+    count_led,
     count_short_of_copies,
     node_view,
     object_totals,
@@ -87,7 +88,7 @@ async def _cluster_values(call: Call) -> dict[str, int]:
         return {}
     others = cluster.members.known.keys() - {cluster.disk}
     return {
-        "rabbitmq_queues": len(cluster.node.leaders_here()),
+        "rabbitmq_queues": count_led(call),
         "rabbitmq_unreachable_cluster_peers_count": len(others - cluster.peers.linked.keys()),
         "amqp_server_etcd_reachable": int(cluster.members.trouble is None),
         "amqp_server_queues_down": count_down(call),

@@ -14,7 +14,7 @@ from amqp_server.server.node import IS_COMPILED
 from exchanges.registry import ROUTERS
 from management.api.answers import in_order, list_rows, paced
 from management.api.call import MONITORING, Call, Routes, find
-from management.api.leaders import copies_view, is_led_here
+from management.api.leaders import cluster_queues, copies_view, is_led_here
 from management.api.peers import cluster_of, gather, shared, summed
 from management.api.rates import DEPTHS
 from management.api.reading import count_damaged, read_error
@@ -69,15 +69,18 @@ def summed_measures(call: Call) -> Measures:
 
 async def count_short_of_copies(call: Call) -> int:
     """Among the queues that this node leads."""
-    queues = (
-        queue for vhost in call.vhosts() if cluster_of(call) for queue in vhost.queues.values()
-    )
-    led = [queue for queue in queues if (queue.policy or queue.is_quorum) and is_led_here(queue)]
+    led = [it for it in cluster_queues(call) if (it.policy or it.is_quorum) and is_led_here(it)]
     return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
 
 
+def count_led(call: Call) -> int:
+    return sum(
+        is_led_here(it) for vhost in call.broker.vhosts.values() for it in vhost.queues.values()
+    )
+
+
 def count_down(call: Call) -> int:
-    return sum(queue.is_down() for vhost in call.vhosts() for queue in vhost.queues.values())
+    return sum(queue.is_down() for queue in cluster_queues(call))
 
 
 def _count_visible_damage(call: Call) -> int:
@@ -126,9 +129,11 @@ async def overview(call: Call) -> Json:
         "contexts": [each | {"path": "/"} for each in listeners if "http" in each["protocol"]],
     }
     view["object_totals"] |= _definition_totals(call)
-    if cluster_of(call):
+    if cluster := cluster_of(call):
         short = sum(share["short"] for share in shares)
         view["cluster"] = {"queues_down": count_down(call), "queues_short_of_copies": short}
+        if cluster.members.loss is not None:
+            view["cluster"]["etcd_loss"] = cluster.members.loss
     return view
 
 
@@ -194,8 +199,9 @@ def _membership(call: Call) -> Json:
     return {
         "partitions": sorted(map(members.name_of, unlinked)),
         "being_drained": members.me.is_draining,
-        "queues_led": len(cluster.node.leaders_here()),
+        "queues_led": count_led(call),
         "etcd_trouble": members.trouble,
+        "disk_trouble": cluster.disk_health.trouble,
     }
 
 

@@ -57,6 +57,8 @@ def state_of(node: Record, _: Picture) -> Text:
         return Text("○ down", BAD)
     if node.raw("mem_alarm") or node.raw("disk_free_alarm"):
         return Text("▲ mem alarm" if node.raw("mem_alarm") else "▲ disk alarm", BAD)
+    if node.raw("disk_trouble"):
+        return Text("▲ slow disk", BAD)
     if node.raw("uptime") is None:
         return Text("▲ no answer", BAD)
     return Text("◐ drained", WARNING) if node.raw("being_drained") else Text("● running", GOOD)

@@ -1,0 +1,221 @@
+"""What an operator does to nodes: drain one, promote its copies, or forget it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import trio
+
+from amqp_server.cluster import placement as placing
+from amqp_server.cluster.delay_queue import DelayQueue
+from amqp_server.cluster.etcd import EtcdError
+from amqp_server.cluster.queue import ClusterQueue
+from amqp_server.cluster.view import RETRY_S
+from amqp_server.wire.errors import (
+    AmqpError,
+    ChannelError,
+    ReplyCode,
+    not_found,
+    precondition_failed,
+)
+
+if TYPE_CHECKING:
+    from amqp_server.cluster.cluster import Cluster
+
+_POLL_S = 0.02
+_PROMOTION_S = 10
+_ASKING_S = 5
+
+
+async def until(condition: Callable[[], bool], timeout_s: float) -> None:
+    with trio.move_on_after(timeout_s):
+        while not condition():  # noqa: ASYNC110 - no one event says that it holds
+            await trio.sleep(_POLL_S)
+
+
+@contextmanager
+def _needing_etcd() -> Iterator[None]:
+    try:
+        yield
+    except EtcdError as error:
+        raise ChannelError(ReplyCode.RESOURCE_ERROR, str(error)) from None
+
+
+class Orphans(NamedTuple):
+    """The queues that have no in-sync copy but on nodes that are being forgotten."""
+
+    deleted: list[ClusterQueue]
+    kept: list[ClusterQueue]  # another node has a copy, or is away and may have one
+
+
+class Maintenance:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._members = cluster.members
+        self._steward = cluster.steward
+        cluster.services["copies"] = self._copies_here
+
+    # Draining
+
+    def leaders_here(self) -> list[ClusterQueue]:
+        return [queue for queue in self._steward.queues.values() if queue.leading is not None]
+
+    def queues_that_need_it(self) -> list[ClusterQueue]:
+        """Those that should have mirrors, and that would stop if this node did."""
+        disk, members = self._cluster.disk, self._members
+
+        def others(placement: placing.Placement) -> set[str]:
+            sound = placement.in_sync.keys() - placing.doubted(placement, members.known)
+            return sound.intersection(members.live) - {disk}
+
+        return [
+            queue
+            for queue in self._steward.queues.values()
+            if disk in queue.placement.in_sync
+            and (rule := queue.rule()).copies > 1
+            and len(others(queue.placement)) < rule.min_copies
+        ]
+
+    def queues_on_the_move(self) -> list[ClusterQueue]:
+        """Those that a drain has yet to wait for."""
+        steward = self._steward
+        return [
+            queue
+            for queue in steward.queues.values()
+            if (queue.leading is not None and steward.heirs(queue))
+            or (isinstance(queue, DelayQueue) and queue.has_unmirrored())
+        ]
+
+    def queues_that_would_stop(self) -> list[ClusterQueue]:
+        """With this node. An exclusive queue ends with its connection anyway, and doesn't count."""
+        led = [queue for queue in self.leaders_here() if queue.owner is None]
+        return list(dict.fromkeys([*led, *self.queues_that_need_it()]))
+
+    async def set_draining(self, is_draining: bool) -> None:
+        with _needing_etcd():
+            await self._members.set_draining(is_draining)
+
+    async def drain(self, timeout_s: float) -> None:
+        """Hand over each queue that has a mirror to take it."""
+        await self.set_draining(True)
+        await until(lambda: not self.queues_on_the_move(), timeout_s)
+
+    # Promoting
+
+    def queues_to_promote(self) -> list[ClusterQueue]:
+        """Those that are down, if this node has a copy or no node that could return has one."""
+        disk, known = self._cluster.disk, self._members.known
+        return [
+            queue
+            for queue in self._steward.queues.values()
+            if queue.durable and queue.is_down() and queue.leading is None
+            if queue.id in self._steward.copies
+            or disk in queue.placement.in_sync
+            or not queue.placement.in_sync.keys() & known.keys()
+        ]
+
+    def what_may_be_missing(self, queue: ClusterQueue) -> str:
+        placement, members, disk = queue.placement, self._members, self._cluster.disk
+        if disk in placing.doubted(placement, members.known):
+            lack = "what was lost in the repair or restore of this copy"
+        elif disk in placement.in_sync:
+            lack = "what its leader has confirmed alone"
+        else:
+            lack = "what was confirmed after this copy fell behind"
+        others = sorted(
+            map(members.name_of, (placement.in_sync.keys() - {disk}) & members.known.keys())
+        )
+        return f"{lack}; it comes back if {' or '.join(others)} does" if others else lack
+
+    async def promote(self) -> list[ClusterQueue]:
+        """Lead those queues with what this node has. Other copies then add what they have."""
+        cluster, queues = self._cluster, self.queues_to_promote()
+        epochs = {queue: queue.placement.epoch for queue in queues}
+        with trio.move_on_after(_PROMOTION_S):
+            while waiting := [
+                queue
+                for queue in self.queues_to_promote()
+                if epochs.get(queue) == queue.placement.epoch
+            ]:
+                for queue in waiting:
+                    promotion = placing.promotion(queue.placement, cluster.members.me)
+                    cluster.proposals.propose(queue.id, promotion)
+                await trio.sleep(RETRY_S)
+            return [queue for queue in queues if cluster.disk in queue.placement.in_sync]
+        cause = cluster.members.trouble or "etcd did not answer in time"
+        raise ChannelError(ReplyCode.RESOURCE_ERROR, f"some queues may not be promoted: {cause}")
+
+    # Forgetting
+
+    def _disks_to_forget(self, name: str) -> set[str]:
+        """Raises `ChannelError` unless a node of that name is away."""
+        cluster, members = self._cluster, self._members
+        named = {d for d, each in members.known.items() if name in (each.name, members.name_of(d))}
+        if not named:
+            raise not_found(f"no node '{name}'")
+        gone = named - members.live.keys() - cluster.peers.linked.keys() - {cluster.disk}
+        if not gone:
+            raise precondition_failed(f"node '{name}' is running")
+        return gone
+
+    async def _copies_here(self, ids: list[str]) -> list[str]:
+        return [id for id in ids if id in self._steward.copies]
+
+    async def orphans_of(self, name: str) -> Orphans:
+        """What forgetting that node would do. Raises `ChannelError` if it can't be forgotten."""
+        cluster = self._cluster
+        if cluster.rebuild.is_under_way():
+            cluster.rebuild.disks_to_forget(name)
+            return Orphans([], [])
+        staying = self._members.known.keys() - self._disks_to_forget(name)
+        queues = [
+            queue
+            for queue in self._steward.queues.values()
+            if not staying & queue.placement.in_sync.keys()
+        ]
+        ids = [queue.id for queue in queues]
+        held, unheard = set(await self._copies_here(ids)), staying - {cluster.disk}
+        for peer in list(cluster.peers.linked.values()):
+            with trio.move_on_after(_ASKING_S), suppress(AmqpError):
+                held.update(await cluster.ask(peer, "copies", ids))
+                unheard.discard(peer.disk)
+        orphans = Orphans([], [])
+        for queue in queues:
+            was_mirrored = queue.rule().copies > 1 or queue.placement.revision > 0
+            is_kept = queue.durable and (queue.id in held or (was_mirrored and bool(unheard)))
+            (orphans.kept if is_kept else orphans.deleted).append(queue)
+        return orphans
+
+    async def forget(self, name: str) -> Orphans:
+        """Remove a node for good, with the queues of which no other node has a copy."""
+        cluster, etcd = self._cluster, self._cluster.etcd
+        orphans = await self.orphans_of(name)
+        with _needing_etcd():
+            if cluster.rebuild.is_under_way():
+                await cluster.rebuild.forget(name)
+                return Orphans([], [])
+            gone = self._disks_to_forget(name)
+            is_away, revision = await etcd.transact(
+                [etcd.is_at(f"live/{disk}", 0) for disk in gone],
+                *[operation for disk in gone for operation in self._members.removal(disk)],
+            )
+        if not is_away:
+            raise precondition_failed(f"node '{name}' is running")
+        await cluster.view.reach(revision)
+        ids = [queue.id for queue in orphans.deleted]
+        deletion = cluster.node.now(lambda: cluster.catalog.tidy(lambda: self._delete(ids)))
+        await cluster.node.wait_for(deletion)
+        return orphans
+
+    def _delete(self, ids: list[str]) -> None:
+        """Under the lock. A delayed exchange stays, and starts again with no messages."""
+        for queue in [self._steward.queues[id] for id in ids if id in self._steward.queues]:
+            if queue.placement.in_sync.keys() & self._members.known.keys():
+                continue  # it has been promoted meanwhile
+            if isinstance(queue, DelayQueue):
+                self._steward.delete_delays(queue.vhost.name, queue.name)
+                self._steward.add_delays(queue.vhost, queue.name)
+            else:
+                queue.vhost.delete_queue(queue)

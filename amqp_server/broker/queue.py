@@ -84,7 +84,8 @@ class Queue(Destination):
         self.settings = QueueSettings(self.type, self.arguments.values, definition)
         self.lease.renew()
         self.expiry.watch()
-        self.limit.trim(CHORE_MESSAGES)
+        if self.settings.is_limited:  # not at once: in an import, a later policy may outrank this
+            self.limit.timer.set_by(self.scheduler.now_ms)
 
     def publish(self, message: Message, summary: Summary) -> int:
         if self.is_deleted:

@@ -13,7 +13,9 @@ from amqp_server.broker.users import FULL_ACCESS
 from amqp_server.wire.errors import ChannelError
 from amqp_server.wire.tables import NO_ARGUMENTS
 from persistence.backlog import Backlog
+from persistence.browsing import ready_in_line
 from persistence.invariants import check_owners
+from persistence.message import NEVER
 from persistence.store import Store
 
 LOST_AND_FOUND = "lost+found"
@@ -91,11 +93,24 @@ def _describe(key: list[Any]) -> str:
     return " ".join([key[0], *(f"'{part}'" for part in key[2:] if isinstance(part, str))])
 
 
+def _without_due_times(store: Store, old: Backlog) -> Backlog:
+    """They may have been waiting for a delay or a retry, which a queue would take for an expiry."""
+    new = store.open_backlog(True)
+    for seq, _ in ready_in_line(old, 0):
+        if (message := old.read(seq)) is not None:
+            new.flag_redelivered(new.put(message, 0, True))
+    store.drop_backlog(old)
+    return new
+
+
 def _adopt(broker: Broker, backlog: Backlog) -> str:
     vhost = broker.add_vhost(LOST_AND_FOUND)
     for user in broker.users.by_name.values():
         if "administrator" in user.tags:
             broker.users.set_permissions(user, vhost.name, FULL_ACCESS)
-    queue = Queue(vhost, f"recovered-{backlog.id}", "classic", False, NO_ARGUMENTS, backlog)
+    name = f"recovered-{backlog.id}"
+    if backlog.due_ms != NEVER:
+        backlog = _without_due_times(broker.store, backlog)
+    queue = Queue(vhost, name, "classic", False, NO_ARGUMENTS, backlog)
     vhost.add_queue(queue)
     return f"put {backlog.ready} messages, whose queue was lost, in {queue.describe()}"

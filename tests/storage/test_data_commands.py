@@ -75,6 +75,20 @@ def test_messages_whose_queue_was_lost_are_kept_in_lost_and_found(broker, connec
     assert drain_bodies(connect(broker.start(), "lost+found"), "recovered-1") == BODIES
 
 
+def test_delayed_messages_whose_exchange_was_lost_do_not_expire_in_lost_and_found(broker, connect):
+    channel, arguments = connect(broker), {"x-delayed-type": "fanout"}
+    channel.confirm_delivery()
+    channel.exchange_declare("later", "x-delayed-message", durable=True, arguments=arguments)
+    for body, delay_ms in (b"lost with its batch", 3_600_000), (b"overdue", 1000):
+        publish(channel, "", body, exchange="later", delivery_mode=2, headers={"x-delay": delay_ms})
+    broker.kill()
+    due_s = time.monotonic() + 1
+    flip(broker.data_dir, "journal-*", b"lost with its batch")
+    assert "put 1 messages" in data("repair", broker.data_dir)
+    wait_until(lambda: time.monotonic() > due_s)
+    assert drain_bodies(connect(broker.start(), "lost+found"), "recovered-2") == [b"overdue"]
+
+
 def test_a_newer_format_is_refused_untouched(broker, tmp_path):
     broker.kill()
     (broker.data_dir / "format").write_text("amqp-server data format 2\n" * 2)

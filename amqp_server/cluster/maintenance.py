@@ -105,16 +105,20 @@ class Maintenance:
     # Promoting
 
     def queues_to_promote(self) -> list[ClusterQueue]:
-        """Those that are down, if this node has a copy or no node that could return has one."""
-        disk, known = self._cluster.disk, self._members.known
+        """Those that are down, and of which this node has a copy."""
         return [
             queue
             for queue in self._steward.queues.values()
             if queue.durable and queue.is_down() and queue.leading is None
             if queue.id in self._steward.copies
-            or disk in queue.placement.in_sync
-            or not queue.placement.in_sync.keys() & known.keys()
+            or self._cluster.disk in queue.placement.in_sync
+            # A delayed exchange's queue can't be deleted, so any node may begin it again.
+            or (isinstance(queue, DelayQueue) and self._is_deserted(queue))
         ]
+
+    def _is_deserted(self, queue: ClusterQueue) -> bool:
+        """Whether every node with an in-sync copy has been forgotten."""
+        return not queue.placement.in_sync.keys() & self._members.known.keys()
 
     def what_may_be_missing(self, queue: ClusterQueue) -> str:
         placement, members, disk = queue.placement, self._members, self._cluster.disk
@@ -212,7 +216,7 @@ class Maintenance:
     def _delete(self, ids: list[str]) -> None:
         """Under the lock. A delayed exchange stays, and starts again with no messages."""
         for queue in [self._steward.queues[id] for id in ids if id in self._steward.queues]:
-            if queue.placement.in_sync.keys() & self._members.known.keys():
+            if not self._is_deserted(queue):
                 continue  # it has been promoted meanwhile
             if isinstance(queue, DelayQueue):
                 self._steward.delete_delays(queue.vhost.name, queue.name)

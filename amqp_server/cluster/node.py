@@ -29,6 +29,9 @@ from persistence.store import Store
 
 Result = TypeVar("Result")
 
+# The version of what a node stores of its cluster. It is kept with the cluster's id, so that the
+# first release refuses such a directory too, and doesn't drop the copies that it can't account for.
+_LAYOUT = 2
 _LINKS_S = 1.5  # how long a starting node waits for links before it takes clients
 _PARTING_S = 3
 
@@ -46,7 +49,11 @@ class ClusterNode(Node):
         super().__init__(settings, disk, ports, clock)
         self._identity: dict[str, Any] = self.broker.store.definition(CLUSTER_KEY) or {}
         self.cluster = Cluster(self, options, self._identity.get("disk") or secrets.token_hex(8))
-        self.cluster.id = self._identity.get("cluster", "")
+        self.cluster.id, _, layout = self._identity.get("cluster", "").partition("/")
+        if int(layout or 1) > _LAYOUT:
+            raise StartupError(
+                "a later release has run on this data directory; upgrade amqp-server"
+            )
         self._ready = trio.Event()
         self._tasks = trio.CancelScope(shield=True)
 
@@ -135,7 +142,7 @@ class ClusterNode(Node):
     async def _remember(self, has_joined: bool, dowry: Dowry) -> None:
         cluster = self.cluster
         identity = {
-            "cluster": cluster.id,
+            "cluster": f"{cluster.id}/{_LAYOUT}",
             "prefix": cluster.options.etcd_prefix,
             "disk": cluster.disk,
             "has_joined": has_joined or bool(self._identity.get("has_joined")),

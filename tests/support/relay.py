@@ -19,7 +19,7 @@ class Relay:
 
     def __init__(self, urls):
         self.is_hungry, self.has_swallowed = False, threading.Event()
-        self.answer, self.requests, self.refused_watches = None, 0, 0
+        self.answer, self.requests = None, 0
         self._watches, self._silenced = set(), set()
         self._ports = itertools.cycle([urlsplit(url).port for url in urls.split(",")])
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -43,7 +43,7 @@ class Relay:
         with suppress(OSError), source:
             while data := source.recv(1 << 20):
                 self.requests += data.startswith(b"POST")
-                if is_watch := data.startswith(b"POST /v3/watch"):
+                if data.startswith(b"POST /v3/watch"):
                     self._watches.update((source, target))
                 if source in self._silenced:
                     continue

@@ -1,9 +1,11 @@
-"""A leader's read error delays what needs those messages, and spoils no copy."""
+"""A read error delays what needs those messages, and spoils no copy."""
 
+import resource
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
+from pika.exceptions import ChannelClosedByBroker
 
 from support.amqp import drain_bodies, publish
 from support.api import Api
@@ -50,4 +52,41 @@ def test_a_get_through_another_node_waits(cold):
         got = pool.submit(drain_bodies, connect(n2), "q")
         wait_until(lambda: disk.failed_reads > 3)
         disk.mend()
+        assert got.result() == BODIES
+
+
+def test_a_mirror_that_cannot_read_during_a_purge_ends_up_equal(tmp_path):
+    with closing(Cluster(tmp_path)) as cluster:
+        n1, n2 = cluster.add(), cluster.add()
+        disk = FaultyDisk(n2)
+        channel = connect(n1.start())
+        channel.queue_declare("q", durable=True)
+        with closing(Api(n2.start().http_url)) as api:
+            mirror(api, "q")
+            publish(channel, "q", *BODIES, delivery_mode=2)
+            wait_for_queue(api, "q", synchronised_slave_nodes=["n2"])
+            n2.restart()
+            wait_for_queue(api, "q", synchronised_slave_nodes=["n2"])
+            publish(channel, "q", b"the mirror is following", delivery_mode=2)
+            channel.basic_get("q")  # a purge spares it, so the mirror has to look at it
+            disk.set(only="pages", failing_reads=1)
+            with suppress(ChannelClosedByBroker):  # it may not reach every copy in time
+                connect(n1).queue_purge("q")
+            assert disk.failed_reads == 1
+            publish(channel, "q", b"later", delivery_mode=2)
+            wait_for_queue(api, "q", synchronised_slave_nodes=["n2"])
+        n1.stop()
+        assert drain_bodies(connect(n2), "q") == [BODIES[0], b"later"]
+
+
+def test_a_node_outlives_a_time_without_descriptors(cold):
+    n1, n2, disk, api = cold
+    disk.mend()
+    limits = resource.prlimit(n1.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(n1.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    with ThreadPoolExecutor() as pool:
+        got = pool.submit(drain_bodies, connect(n2), "q")
+        wait_until(lambda: "Too many open files" in n1.log)
+        assert len(api.get("nodes")) == 2
+        resource.prlimit(n1.process.pid, resource.RLIMIT_NOFILE, limits)
         assert got.result() == BODIES

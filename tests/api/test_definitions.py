@@ -6,7 +6,9 @@ from pathlib import Path
 import pika
 import pytest
 
-from support.amqp import unique_name
+from support.amqp import drain_bodies, numbered, publish, unique_name
+from support.api import Api
+from support.operating import connect
 
 EXPORTS = sorted(Path(__file__).with_name("exports").glob("*.json"))
 SECTIONS = [
@@ -148,3 +150,16 @@ def test_a_flawed_file_stops_the_start_and_says_why(start_broker, tmp_path, text
     path.write_text(text)
     with pytest.raises(RuntimeError, match=f"exited with 1: .*{complaint}"):
         start_broker("--definitions", path)
+
+
+def test_an_import_trims_no_queue_by_a_policy_that_a_later_one_outranks(start_broker):
+    broker = start_broker()
+    channel = connect(broker)
+    channel.queue_declare("orders", durable=True)
+    publish(channel, "orders", *numbered(5), delivery_mode=2)
+    policies = [
+        {"name": "all", "pattern": "", "priority": 0, "definition": {"max-length": 1}},
+        {"name": "orders", "pattern": "^orders$", "priority": 1, "definition": {"max-length": 4}},
+    ]
+    Api(broker.http_url).post("definitions", policies=[each | {"vhost": "/"} for each in policies])
+    assert drain_bodies(channel, "orders") == numbered(5)[1:]

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import threading
+import time
 
 import pytest
 from click.testing import CliRunner

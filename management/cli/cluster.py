@@ -10,7 +10,7 @@ from management.cli import options
 from management.cli.connecting import Exit, Failure, with_api
 from management.cli.empty_values import NonEmptyPath
 from management.cli.output import Columns, Item, counted, print_json, progress, say, show
-from management.cli.status import fail_if_down
+from management.cli.status import fail_if_down, node_trouble
 from management.client import ApiClient, api_path
 
 _QUEUE_FIELDS = "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing"
@@ -27,7 +27,7 @@ def _trouble(node: Item) -> list[str]:
     found = [f"no link to {name}" for name in node.get("partitions", [])]
     found += ["memory alarm"] * bool(node.get("mem_alarm"))
     found += ["disk alarm"] * bool(node.get("disk_free_alarm"))
-    return found + [node[field] for field in ("disk_trouble", "etcd_trouble") if node.get(field)]
+    return found + node_trouble(node)
 
 
 def _lack(queue: Item) -> str:

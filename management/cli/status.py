@@ -63,6 +63,13 @@ def _overview_rows(overview: Item) -> list[tuple[str, Any]]:
     ]
 
 
+def node_trouble(node: Item) -> list[str]:
+    found = [node[key] for key in ("read_error", "disk_trouble", "etcd_trouble") if node.get(key)]
+    if damaged := node.get("messages_damaged"):
+        found.append(f"{counted(damaged, 'message')} set aside as damaged")
+    return found
+
+
 def _node_rows(node: Item) -> list[tuple[str, Any]]:
     if not node.get("running", True) or "uptime" not in node:
         return [("Node", f"{node['name']}, not reporting")]
@@ -70,6 +77,7 @@ def _node_rows(node: Item) -> list[tuple[str, Any]]:
         ("Node", f"{node['name']}, up {timedelta(seconds=node['uptime'] // 1000)}"),
         ("  memory", f"{decimal(node['mem_used'])} used, limit {decimal(node['mem_limit'])}"),
         ("  disk", f"{decimal(node['disk_free'])} free, limit {decimal(node['disk_free_limit'])}"),
+        *(("  trouble", trouble) for trouble in node_trouble(node)),
     ]
 
 

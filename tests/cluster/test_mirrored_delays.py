@@ -37,6 +37,9 @@ def test_delayed_messages_arrive_whichever_node_is_killed(three):
     exchange = declare_exchange(three.nodes[0], queue)
     for node in three.nodes:
         delay(node, exchange, b"much later", HOUR_MS)
+    for node in three.nodes:
+        peeked = three.api(node).get("exchanges", "/", exchange, "peek")
+        assert [each["payload"] for each in peeked["messages"]] == ["much later"] * 3
     for turn, victim in enumerate(three.nodes):
         three.mend()
         three.holders(queue, 3)

@@ -156,12 +156,16 @@ async def peek_queue(call: Call) -> Response:
 async def _delayed(call: Call, so_far: list[int]) -> tuple[int, list[str]]:
     exchange = named_exchange(call)
     call.session().access.require("read", "exchange", exchange.name)
-    return await _in_line(call, _backlog_of(exchange.waiting), *so_far)
+    (before, taken), mirrored = so_far, call.broker.catalog.delay_queue(exchange)
+    total, rows = await _in_line(call, _backlog_of(exchange.waiting), before, taken)
+    led = None if mirrored is None else _backlog_of(mirrored.waiting)
+    count, more = await _in_line(call, led, before + total, taken + len(rows))
+    return total + count, rows + more
 
 
 @routes.get("exchanges/{vhost}/{exchange}/peek")
 async def peek_exchange(call: Call) -> Response:
-    """Node after node, since a delayed message waits where it was published."""
+    """Node after node, since those that aren't mirrored wait where they were published."""
     total, rows = await _delayed(call, [0, 0])
     for peer in linked_peers(call):
         count, more = (await ask_each(call, _delayed, {peer: [total, len(rows)]})).get(

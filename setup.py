@@ -1,9 +1,12 @@
 """Compile the modules on the message path with mypyc, where that is possible.
 
+Each of them says so in a comment below its docstring.
+
 AMQP_SERVER_COMPILE is `auto` (compile if there is a working C compiler), `always` or `never`.
 An editable install is never compiled, because the built modules would hide edits to the source.
 """
 
+import glob
 import os
 import sys
 import sysconfig
@@ -13,23 +16,7 @@ from pathlib import Path
 from setuptools import Distribution, Extension, setup
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
-HOT_MODULES = {
-    "amqp_server/wire": "frames methods output properties tables",
-    "amqp_server/broker": """access answers broker catalog consumers counters dead_letters deaths
-        delays destination exchange expiry length_limit notes outbox publisher queue
-        queue_settings receipts retries routing scheduler session stalls under_way unsettled vhost
-        waiting_room""",
-    "amqp_server/cluster": """absent_consumers copies delay_queue differences direct_replies
-        dispatch hosting leading mirroring offers peer_link peers queue remote seen""",
-    "amqp_server/protocol": """basic_methods channel confirms connection consumer deliveries
-        direct_reply flow framing heartbeat mode_methods publishing refusals share
-        topology_methods transaction unacked""",
-    "amqp_server/server": "clock link loop pacing poller storage tls transport worker",
-    "exchanges": "base consistent_hash direct fanout headers topic",
-    "management/perf": "traffic",
-    "persistence": """backlog copying due garbage journal journal_files message packing page
-        page_files pager records replay snapshot store""",
-}
+COMPILED_MARK = "\n# Compiled with mypyc.\n"
 
 
 def can_compile() -> bool:
@@ -56,7 +43,8 @@ def extensions() -> list[Extension]:
         return []
     from mypyc.build import mypycify
 
-    paths = [f"{path}/{name}.py" for path, names in HOT_MODULES.items() for name in names.split()]
+    sources = sorted(glob.glob("amqp_server/**/*.py", recursive=True))
+    paths = [path for path in sources if COMPILED_MARK in Path(path).read_text("utf-8")]
     flags = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
     return mypycify([*flags, *paths], opt_level="2", debug_level="0", group_name="amqp_server._hot")
 

@@ -1,5 +1,7 @@
 """What every exchange type shares."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 

@@ -5,6 +5,8 @@ depends only on names and weights, so it survives a restart, and adding or remov
 moves only the keys that it gains or loses.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import math
@@ -12,7 +14,7 @@ from typing import Final
 
 from xxhash import xxh3_64_intdigest
 
-from exchanges.base import Content, Router, RoutingError, Rule
+from amqp_server.exchanges.base import Content, Router, RoutingError, Rule
 
 HASHABLE_PROPERTIES: Final = ("correlation_id", "message_id", "timestamp")
 _BITS: Final = 30
@@ -24,7 +26,7 @@ def _hash(data: bytes) -> int:
     return xxh3_64_intdigest(data) & _MASK
 
 
-class Member:
+class RingMember:
     """A destination. As in RabbitMQ, only the first of its bindings gives it weight."""
 
     def __init__(self, rule: Rule) -> None:
@@ -43,7 +45,7 @@ class ConsistentHashRouter(Router):
     def __init__(self, arguments: dict[str, object]) -> None:
         self._header = arguments.get("hash-header")
         self._property = arguments.get("hash-property")
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, RingMember] = {}
         if self._header is not None and self._property is not None:
             raise RoutingError("hash-header and hash-property are mutually exclusive")
         if self._property is not None and self._property not in HASHABLE_PROPERTIES:
@@ -56,7 +58,7 @@ class ConsistentHashRouter(Router):
         if rule.name in self._members:
             self._members[rule.name].rules.append(rule)
         else:
-            self._members[rule.name] = Member(rule)
+            self._members[rule.name] = RingMember(rule)
 
     def unbind(self, rule: Rule) -> None:
         member = self._members[rule.name]
@@ -72,7 +74,7 @@ class ConsistentHashRouter(Router):
         elif self._property is not None:
             key = repr(content.property(str(self._property))).encode()
         hashed = _hash(key)
-        winner: Member | None = None
+        winner: RingMember | None = None
         best = 0.0
         for member in self._members.values():
             score = member.score(hashed)

@@ -1,8 +1,10 @@
 """Route to the bindings whose key is the message's."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
-from exchanges.base import Content, Router, Rule, Rules
+from amqp_server.exchanges.base import Content, Router, Rule, Rules
 
 
 class DirectRouter(Router):

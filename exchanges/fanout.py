@@ -1,8 +1,10 @@
 """Route to every binding."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
-from exchanges.base import Content, Router, Rule, Rules
+from amqp_server.exchanges.base import Content, Router, Rule, Rules
 
 
 class FanoutRouter(Router):

@@ -5,11 +5,13 @@ value, or a name alone for its presence. Bindings are indexed by condition, so a
 only at those that it shares a fact with.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
-from exchanges.base import Content, Router, RoutingError, Rule, Rules
+from amqp_server.exchanges.base import Content, Router, RoutingError, Rule, Rules
 
 MODES: Final = ("all", "any", "all-with-x", "any-with-x")
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from exchanges.base import Router, RoutingError
-from exchanges.consistent_hash import ConsistentHashRouter
-from exchanges.direct import DirectRouter
-from exchanges.fanout import FanoutRouter
-from exchanges.headers import HeadersRouter
-from exchanges.topic import TopicRouter
+from amqp_server.exchanges.base import Router, RoutingError
+from amqp_server.exchanges.consistent_hash import ConsistentHashRouter
+from amqp_server.exchanges.direct import DirectRouter
+from amqp_server.exchanges.fanout import FanoutRouter
+from amqp_server.exchanges.headers import HeadersRouter
+from amqp_server.exchanges.topic import TopicRouter
 
 DELAYED = "x-delayed-message"
 

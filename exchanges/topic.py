@@ -5,9 +5,11 @@ position in the key, so no pattern is exponential and unrelated bindings cost no
 pattern has at most 256 words, which bounds the recursion.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
-from exchanges.base import Content, Router, Rule, Rules
+from amqp_server.exchanges.base import Content, Router, Rule, Rules
 
 
 def split_words(key: bytes) -> list[bytes]:
@@ -15,22 +17,22 @@ def split_words(key: bytes) -> list[bytes]:
     return key.split(b".") if len(key) else []
 
 
-class Node:
+class TrieNode:
     def __init__(self) -> None:
-        self.literals: dict[bytes, Node] = {}
-        self.star: Node | None = None
-        self.hash: Node | None = None
+        self.literals: dict[bytes, TrieNode] = {}
+        self.star: TrieNode | None = None
+        self.hash: TrieNode | None = None
         self.rules: Rules | None = None
         # For a `#` node: in match number `visit`, positions from `tried_from` on are done.
         self.visit = 0
         self.tried_from = 0
 
-    def child(self, word: bytes) -> Node | None:
+    def child(self, word: bytes) -> TrieNode | None:
         if word == b"*":
             return self.star
         return self.hash if word == b"#" else self.literals.get(word)
 
-    def set_child(self, word: bytes, node: Node | None) -> None:
+    def set_child(self, word: bytes, node: TrieNode | None) -> None:
         if word == b"*":
             self.star = node
         elif word == b"#":
@@ -46,15 +48,15 @@ class Node:
 
 class TopicRouter(Router):
     def __init__(self) -> None:
-        self._root = Node()
+        self._root = TrieNode()
         self._visit = 0
 
-    def _path(self, words: list[bytes]) -> list[Node]:
+    def _path(self, words: list[bytes]) -> list[TrieNode]:
         path = [self._root]
         for word in words:
             node = path[-1].child(word)
             if node is None:
-                node = Node()
+                node = TrieNode()
                 path[-1].set_child(word, node)
             path.append(node)
         return path
@@ -80,7 +82,7 @@ class TopicRouter(Router):
         self._visit += 1
         self._match(self._root, split_words(key), 0, found)
 
-    def _match(self, node: Node, words: list[bytes], at: int, found: list[object]) -> None:
+    def _match(self, node: TrieNode, words: list[bytes], at: int, found: list[object]) -> None:
         any_words = node.hash
         if any_words is not None:
             if any_words.visit != self._visit:

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from amqp_server.management.cli.configuration import ENV_PREFIX
 from amqp_server.testing.process import reserve_port
-from management.cli.configuration import ENV_PREFIX
 
 Child = subprocess.Popen[bytes]
 
@@ -94,7 +94,7 @@ class _DevCluster:
         config = self._folder / f"{name}.toml"
         config.touch(0o600)
         config.write_text("".join(f"{key} = {json.dumps(it)}\n" for key, it in settings.items()))
-        command = [sys.executable, "-P", "-m", "management", "serve", "--config", str(config)]
+        command = [sys.executable, "-P", "-m", "amqp_server", "serve", "--config", str(config)]
         self.nodes[name] = _spawn(command, self._log(name))
 
     def _read_log(self, name: str) -> str:

@@ -10,15 +10,15 @@ from functools import partial
 import trio
 
 from amqp_server import __version__
-from amqp_server.server.clock import Clock
-from amqp_server.server.heap import tune_garbage_collector
+from amqp_server.management.api.listening import HttpListeners, running
+from amqp_server.management.text import printable
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.errors import DamagedData, StorageError
+from amqp_server.runtime.clock import Clock
 from amqp_server.server.listeners import Port, open_ports
 from amqp_server.server.node import IS_COMPILED, Node
+from amqp_server.server.resources.heap import tune_garbage_collector
 from amqp_server.server.settings import Settings, StartupError
-from management.api.listening import HttpListeners, running
-from management.text import printable
-from persistence.disk import Directory
-from persistence.errors import DamagedData, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,9 @@ def _make_node(settings: Settings, ports: list[Port]) -> Node:
 
 def _import_definitions(node: Node) -> None:
     if node.settings.definitions is not None:
-        from management.definitions.files import plan_file  # most starts have no use for it
+        from amqp_server.management.definitions.files import (
+            plan_file,  # most starts have no use for it
+        )
 
         plan_file(node.broker, node.settings.definitions).apply()
 

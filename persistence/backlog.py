@@ -10,15 +10,17 @@ only can't be read now, the backlog is *stalled*: they keep their places, and a 
 `Unreadable`, without touching the disk, until `retry_read` has brought them in.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import heapq
 import logging
 from typing import Final
 
-from persistence.errors import DamagedData, Unreadable
-from persistence.message import NEVER, Message
-from persistence.page import (
+from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.page import (
     DURABLE,
     GONE,
     MAY_REPEAT,
@@ -31,15 +33,15 @@ from persistence.page import (
     Extent,
     Page,
 )
-from persistence.pager import Pager
-from persistence.records import RETURNS, Records
+from amqp_server.persistence.pager import Pager
+from amqp_server.persistence.records import RETURNS, Records
 
 log: Final = logging.getLogger(__name__)
 
 _NO_PAGE: Final = Page(-1, -1)
 
 
-class Tap:
+class ChangeListener:
     """Hears of each change to a backlog, also to its transient messages."""
 
     def put(self, seq: int, rank: int, durable: bool, due_ms: int, message: Message) -> None:
@@ -77,7 +79,7 @@ class Backlog:
         self.acknowledged = 0
         self.due_ms = NEVER  # no ready message is due sooner
         self._durable_out_bytes = 0
-        self.tap: Tap | None = None
+        self.tap: ChangeListener | None = None
         self.records = records
         self.pager = pager
         self._tails: dict[int, Page] = {}

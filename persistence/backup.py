@@ -9,10 +9,10 @@ A backup has no stamp, which is how a cluster knows that it may lack later messa
 
 from contextlib import ExitStack, closing
 
-from persistence import journal_files, page_files, recovery, snapshot
-from persistence.disk import Disk, File, numbered_name, replace_file
-from persistence.errors import StorageError
-from persistence.journal_scan import JournalScan
+from amqp_server.persistence import journal_files, page_files, recovery, snapshot
+from amqp_server.persistence.disk import Disk, File, numbered_name, replace_file
+from amqp_server.persistence.errors import StorageError
+from amqp_server.persistence.journal_scan import JournalScan
 
 _ATTEMPTS = 20
 _CHUNK_BYTES = 1024 * 1024

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from persistence.backlog import Backlog
-from persistence.page import READY, REDELIVERED
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.page import READY, REDELIVERED
 
 
 def ready_in_line(backlog: Backlog, offset: int) -> Iterator[tuple[int, bool]]:

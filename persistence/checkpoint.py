@@ -13,13 +13,18 @@ from collections.abc import Iterator
 
 import msgpack
 
-from persistence import garbage, journal_files, page_files
-from persistence.disk import numbered_name, numbers_named, replace_file, sync_file
-from persistence.errors import DamagedData, Unreadable
-from persistence.page import Extent, Page
-from persistence.recovery import CLEAN_NAME
-from persistence.snapshot import Snapshot, pack_backlog, vouch_for_due_times, write_snapshot
-from persistence.store import Store
+from amqp_server.persistence import garbage, journal_files, page_files
+from amqp_server.persistence.disk import numbered_name, numbers_named, replace_file, sync_file
+from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.page import Extent, Page
+from amqp_server.persistence.recovery import CLEAN_NAME
+from amqp_server.persistence.snapshot import (
+    Snapshot,
+    pack_backlog,
+    vouch_for_due_times,
+    write_snapshot,
+)
+from amqp_server.persistence.store import Store
 
 _STEP_PAGES = 500
 

@@ -1,12 +1,14 @@
 """Change a backlog at sequence numbers chosen elsewhere: in a past run, or by a leader."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
-from persistence.backlog import Backlog
-from persistence.message import NEVER, Message
-from persistence.page import (
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.page import (
     DURABLE,
     GONE,
     MAY_REPEAT,

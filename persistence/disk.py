@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Protocol
 
-from persistence.errors import StorageError, SyncFailed
+from amqp_server.persistence.errors import StorageError, SyncFailed
 
 LOCK_NAME = "lock"
 _LOCKED = "it is locked by another amqp-server"

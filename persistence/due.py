@@ -12,16 +12,18 @@ look, and one that is too late strands messages. So each is raised only after th
 stood for have left, and stays true if a caller stops early, a read fails or a snapshot is taken.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import heapq
 from typing import Final
 
-from persistence.backlog import Backlog
-from persistence.errors import DamagedData, Unreadable
-from persistence.message import NEVER
-from persistence.page import GONE, READY, SLOT_BITS, SLOT_MASK, Agenda, Extent, Page
-from persistence.pager import StoredExtent
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.page import GONE, READY, SLOT_BITS, SLOT_MASK, Agenda, Extent, Page
+from amqp_server.persistence.pager import StoredExtent
 
 _DUE_SHIFT: Final = SLOT_BITS + 1
 _ANSWER_BYTES: Final = 4 * 1024 * 1024  # the caller may hold them all in memory

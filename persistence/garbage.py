@@ -1,10 +1,12 @@
 """Measure what is still alive in the page files, and choose those worth copying out of."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
-from persistence.page import Page
+from amqp_server.persistence.page import Page
 
 _MAX_COPY_BYTES: Final = 256 * 1024 * 1024  # in one checkpoint
 

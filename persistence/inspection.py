@@ -9,16 +9,16 @@ from collections import Counter
 
 from xxhash import xxh32_hexdigest
 
-from persistence import page_files, recovery, snapshot
-from persistence.backlog import Backlog
-from persistence.checkpoint import close_store
-from persistence.disk import Disk, read_file, read_part, replace_file
-from persistence.errors import DamagedData, StorageError
-from persistence.invariants import BacklogCheck
-from persistence.journal_scan import JournalScan, Stretch
-from persistence.message import Message
-from persistence.page import GONE, Extent, Page
-from persistence.pager import unpack_messages
+from amqp_server.persistence import page_files, recovery, snapshot
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.checkpoint import close_store
+from amqp_server.persistence.disk import Disk, read_file, read_part, replace_file
+from amqp_server.persistence.errors import DamagedData, StorageError
+from amqp_server.persistence.invariants import BacklogCheck
+from amqp_server.persistence.journal_scan import JournalScan, Stretch
+from amqp_server.persistence.message import Message
+from amqp_server.persistence.page import GONE, Extent, Page
+from amqp_server.persistence.pager import unpack_messages
 
 
 class Inspection:

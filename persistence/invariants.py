@@ -7,11 +7,11 @@ from by `mend`.
 
 from collections.abc import Callable, Iterable, Iterator
 
-from persistence.backlog import Backlog
-from persistence.message import NEVER, Message
-from persistence.page import DURABLE, GONE, OUT, READY, SLOTS, Extent, Page
-from persistence.pager import unpack_messages
-from persistence.store import Store
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.page import DURABLE, GONE, OUT, READY, SLOTS, Extent, Page
+from amqp_server.persistence.pager import unpack_messages
+from amqp_server.persistence.store import Store
 
 # The message in each slot of an extent, or None if the extent is damaged.
 ReadExtent = Callable[[Backlog, Page, Extent], list[Message | None] | None]

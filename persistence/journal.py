@@ -4,14 +4,16 @@ Batches are numbered from 1, and a *position* is such a number. No I/O happens h
 hands each batch to a `JournalWriter` and reports back.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections import deque
 from typing import Final
 
-from persistence.journal_files import Batch, frame_batch
-from persistence.packing import PartPacker
-from persistence.records import Records
+from amqp_server.persistence.journal_files import Batch, frame_batch
+from amqp_server.persistence.packing import PartPacker
+from amqp_server.persistence.records import Records
 
 MAX_UNSYNCED_BYTES: Final = 8 * 1024 * 1024
 

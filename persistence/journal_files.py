@@ -10,6 +10,8 @@ A batch is written only after the one before it is synced. So a bad batch with n
 it is a torn write that nobody was told of, and with a good one after it, it is damage.
 """
 
+# Compiled with mypyc.
+
 import contextlib
 import struct
 from collections.abc import Iterator
@@ -17,8 +19,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from persistence.disk import Disk, File, numbered_name
-from persistence.packing import hash_of, size_of
+from amqp_server.persistence.disk import Disk, File, numbered_name
+from amqp_server.persistence.packing import hash_of, size_of
 
 PREFIX = "journal"
 MAGIC = b"\xa5JB\x01"

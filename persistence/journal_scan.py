@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from persistence.disk import Disk, numbered_name, numbers_named, read_part
-from persistence.errors import DamagedData
-from persistence.journal_files import PREFIX, Found, find_batches
-from persistence.snapshot import Snapshot
+from amqp_server.persistence.disk import Disk, numbered_name, numbers_named, read_part
+from amqp_server.persistence.errors import DamagedData
+from amqp_server.persistence.journal_files import PREFIX, Found, find_batches
+from amqp_server.persistence.snapshot import Snapshot
 
 WINDOW_BYTES = 10 * 1024 * 1024
 

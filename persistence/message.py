@@ -1,5 +1,7 @@
 """What a backlog stores."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final

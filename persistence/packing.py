@@ -1,5 +1,7 @@
 """msgpack in parts, so that a large body goes to a file or a socket from where it lies."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections.abc import Sequence

@@ -7,13 +7,15 @@
 A message's sequence number is its page's number and its slot.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from persistence.message import NEVER, Message
+from amqp_server.persistence.message import NEVER, Message
 
 SLOT_BITS: Final = 10
 SLOTS: Final = 1 << SLOT_BITS

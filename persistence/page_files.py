@@ -4,16 +4,18 @@ An extent's place and checksum are kept with its page, and in the snapshot; a fi
 structure of its own. Nothing here syncs: a checkpoint does, before its snapshot names a file.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
 from xxhash import xxh3_64_intdigest
 
-from persistence.disk import Disk, File, numbered_name, numbers_named
-from persistence.errors import DamagedData, Unreadable
-from persistence.packing import hash_of, size_of
-from persistence.page import Extent
+from amqp_server.persistence.disk import Disk, File, numbered_name, numbers_named
+from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.packing import hash_of, size_of
+from amqp_server.persistence.page import Extent
 
 PREFIX: Final = "pages"
 FILE_BYTES: Final = 16 * 1024 * 1024

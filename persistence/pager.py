@@ -10,6 +10,8 @@ Reads and writes here wait only for the system's cache, and happen within the tu
 reads raises `DamagedData` or `Unreadable`, and has then changed no message.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections import OrderedDict
@@ -18,10 +20,10 @@ from typing import Any, Final
 
 import msgpack
 
-from persistence.message import NEVER, Message
-from persistence.packing import PartPacker
-from persistence.page import GONE, Extent, Page
-from persistence.page_files import PageFiles
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.packing import PartPacker
+from amqp_server.persistence.page import GONE, Extent, Page
+from amqp_server.persistence.page_files import PageFiles
 
 BUDGET_BYTES: Final = 32 * 1024 * 1024
 _EXTENT_BYTES: Final = 96 * 1024

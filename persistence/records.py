@@ -13,11 +13,13 @@ A message that reaches many backlogs is one MESSAGE and many PUTs. Removals of n
 messages are one REMOVE.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
-from persistence.message import NEVER, Message
+from amqp_server.persistence.message import NEVER, Message
 
 MESSAGE: Final = 1
 PUT: Final = 2

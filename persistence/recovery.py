@@ -6,7 +6,7 @@
     journal-N        see `journal_files`
     pages-N          see `page_files`
     stopped-cleanly  empty; present while no broker runs, if the last one saved exact flags
-    stamp            in a cluster, a number that etcd has too; see `amqp_server.cluster.stamps`
+    stamp            in a cluster, a number that etcd has too; see the cluster's `rollback_guard`
     torn-*           bytes cut from the end of a journal file, kept for a person to look at
     damaged-*        the same for what a repair took out
 
@@ -19,9 +19,9 @@ import secrets
 
 import msgpack
 
-from persistence import journal_files, page_files, snapshot
-from persistence.copying import flag_redelivered
-from persistence.disk import (
+from amqp_server.persistence import journal_files, page_files, snapshot
+from amqp_server.persistence.copying import flag_redelivered
+from amqp_server.persistence.disk import (
     Disk,
     numbered_name,
     numbers_named,
@@ -30,14 +30,14 @@ from persistence.disk import (
     replace_file,
     sync_file,
 )
-from persistence.errors import DamagedData, StorageError
-from persistence.journal import Journal
-from persistence.journal_scan import JournalScan, Stretch
-from persistence.page_files import PageFiles
-from persistence.pager import BUDGET_BYTES, Pager
-from persistence.replay import replay
-from persistence.snapshot import Snapshot
-from persistence.store import Store
+from amqp_server.persistence.errors import DamagedData, StorageError
+from amqp_server.persistence.journal import Journal
+from amqp_server.persistence.journal_scan import JournalScan, Stretch
+from amqp_server.persistence.page_files import PageFiles
+from amqp_server.persistence.pager import BUDGET_BYTES, Pager
+from amqp_server.persistence.replay import replay
+from amqp_server.persistence.snapshot import Snapshot
+from amqp_server.persistence.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,18 @@
 """Apply the records of a batch to a store that is being recovered."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Any
 
 import msgpack
 
-from persistence.backlog import Backlog
-from persistence.copying import page_holding, place_at
-from persistence.message import NEVER, Message
-from persistence.page import SLOT_MASK
-from persistence.records import (
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.copying import page_holding, place_at
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.page import SLOT_MASK
+from amqp_server.persistence.records import (
     DEFINE,
     DROP,
     MESSAGE,
@@ -21,7 +23,7 @@ from persistence.records import (
     RETURNS,
     UNDEFINE,
 )
-from persistence.store import Store
+from amqp_server.persistence.store import Store
 
 
 def replay(store: Store, payload: memoryview) -> None:

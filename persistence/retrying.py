@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from persistence.disk import Directory, File
+from amqp_server.persistence.disk import Directory, File
 
 Result = TypeVar("Result")
 

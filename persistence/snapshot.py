@@ -12,6 +12,8 @@ whose due times hold says so in an extra definition, which that release ignores.
 snapshot's `journal_file`, so it vouches for no later snapshot that merely carries it along.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import logging
@@ -22,11 +24,20 @@ import msgpack
 from librt.strings import BytesWriter, read_i64_be, write_i64_be
 from xxhash import xxh3_64_digest
 
-from persistence.backlog import Backlog
-from persistence.disk import Disk, read_file, replace_file
-from persistence.errors import DamagedData
-from persistence.packing import bytes_header, hash_of
-from persistence.page import DURABLE, GONE, MAY_REPEAT, OUT, READY, REDELIVERED, Extent, Page
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.disk import Disk, read_file, replace_file
+from amqp_server.persistence.errors import DamagedData
+from amqp_server.persistence.packing import bytes_header, hash_of
+from amqp_server.persistence.page import (
+    DURABLE,
+    GONE,
+    MAY_REPEAT,
+    OUT,
+    READY,
+    REDELIVERED,
+    Extent,
+    Page,
+)
 
 log: Final = logging.getLogger(__name__)
 

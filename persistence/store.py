@@ -1,16 +1,18 @@
 """Everything that a node keeps: backlogs of messages, and definitions as keys and values."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Any
 
 import msgpack
 
-from persistence.backlog import Backlog
-from persistence.disk import Disk
-from persistence.journal import Journal
-from persistence.pager import Pager
-from persistence.records import DEFINE, DROP, OPEN, UNDEFINE
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.disk import Disk
+from amqp_server.persistence.journal import Journal
+from amqp_server.persistence.pager import Pager
+from amqp_server.persistence.records import DEFINE, DROP, OPEN, UNDEFINE
 
 
 class Store:

@@ -1,17 +1,19 @@
 """The broker as a whole: what its virtual hosts share."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Final
 
+from amqp_server.broker.auth.users import Users
 from amqp_server.broker.catalog import Catalog
 from amqp_server.broker.quota import Quota
-from amqp_server.broker.scheduler import Scheduler
 from amqp_server.broker.stalls import Stalls
-from amqp_server.broker.users import Users
 from amqp_server.broker.vhost import VirtualHost
-from persistence.store import Store
+from amqp_server.persistence.store import Store
+from amqp_server.runtime.scheduler import Scheduler
 
 MAX_MESSAGE_BYTES: Final = 128 * 1024 * 1024
 MAX_UNACKED: Final = 500_000  # on one channel, whatever its prefetch

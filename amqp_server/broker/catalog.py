@@ -3,6 +3,8 @@
 On one node a change is made at once, and only its answer waits, for the journal.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -10,16 +12,16 @@ from typing import TYPE_CHECKING
 
 from mypy_extensions import mypyc_attr
 
-from amqp_server.broker.answers import Answer, all_of, given
-from amqp_server.broker.destination import PENDING, Destination
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.scheduler import Call, Scheduler
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import PENDING, Destination
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.store import Store
+from amqp_server.runtime.future import Future, all_of, resolved
+from amqp_server.runtime.scheduler import Callback, Scheduler
 from amqp_server.wire.tables import Table
-from persistence.message import NEVER
-from persistence.store import Store
 
 if TYPE_CHECKING:
-    from amqp_server.broker.exchange import Exchange
+    from amqp_server.broker.routing.exchange import Exchange
     from amqp_server.broker.session import Session
     from amqp_server.broker.vhost import VirtualHost
 
@@ -33,10 +35,10 @@ class Catalog:
         self.is_following = False  # repeating another node's change, whose effects are all in it
         self.current_until_ms = NEVER
         self.reply_mark = ""  # starts this node's direct reply-to tokens
-        self.pending: list[Answer] = []  # added by each publish whose outcome is `PENDING`
-        self.undecided: Answer | None = None  # a deletion made here; `FAILED` if it is undone
+        self.pending: list[Future] = []  # added by each publish whose outcome is `PENDING`
+        self.undecided: Future | None = None  # a deletion made here; `FAILED` if it is undone
 
-    def change(self, action: Callable[[], object]) -> Answer:
+    def change(self, action: Callable[[], object]) -> Future:
         """The result of `action`, once the definitions that it changed or relied on are safe.
 
         It must call `claim` before it changes anything, and may be run again from its start if
@@ -45,9 +47,9 @@ class Catalog:
         result = action()
         return self.synced(self.store.definitions_position, result)
 
-    def tidy(self, action: Callable[[], object]) -> Answer:
+    def tidy(self, action: Callable[[], object]) -> Future:
         """A change that no client asked for. It is made sooner or later, whatever the answer."""
-        return self.change(action).giving(None)
+        return self.change(action).returning(None)
 
     def is_current(self) -> bool:
         """Whether no change can have been answered that this node hasn't seen."""
@@ -91,27 +93,27 @@ class Catalog:
         """Where a direct reply goes if its requester is on another node."""
         return None
 
-    def synced(self, position: int, value: object = None) -> Answer:
+    def synced(self, position: int, value: object = None) -> Future:
         if position <= self.store.journal.synced:
-            return given(value)
-        answer = Answer()
-        answer.value = value
-        self.scheduler.after_sync(position, Call(lambda: answer.give(value)))
-        return answer
+            return resolved(value)
+        future = Future()
+        future.value = value
+        self.scheduler.after_sync(position, Callback(lambda: future.resolve(value)))
+        return future
 
     def may_share_syncs(self) -> bool:
         """Whether a change's answer has its value already, and the next change may follow it."""
         return not self.is_shared and not self.store.journal.is_congested()
 
-    def all_synced(self, value: object = None) -> Answer:
+    def all_synced(self, value: object = None) -> Future:
         return self.synced(self.store.journal.position(), value)
 
-    def take_pending(self) -> Answer:
+    def take_pending(self) -> Future:
         """The outcome of the publishes so far that were `PENDING`. Whoever publishes takes it."""
         pending, self.pending = self.pending, []
         return pending[0] if len(pending) == 1 else all_of(pending)
 
-    def safe(self, outcome: int) -> Answer:
+    def safe(self, outcome: int) -> Future:
         """The final outcome of what was just published, once it is as safe as it will be."""
         parts = [self.all_synced(outcome & ~PENDING)]
         return all_of([*parts, self.take_pending()]) if outcome & PENDING else parts[0]

@@ -1,5 +1,7 @@
 """Running totals, named as in RabbitMQ's `message_stats`."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 

@@ -1,17 +1,17 @@
 """Policies: settings for every queue or exchange whose name matches a pattern."""
 
 import copy
-import logging
 import math
 from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from amqp_server.broker.patterns import is_found
-from amqp_server.broker.queue_arguments import ARGUMENTS, Check, one_of, short_text, whole_number
+from amqp_server.broker.patterns.matching import is_found
+from amqp_server.broker.queues.arguments import ARGUMENTS, Check, one_of, short_text, whole_number
+from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire.errors import precondition_failed
 
-log = logging.getLogger(__name__)
+log = limited_log(__name__)
 
 # The kinds of thing that each value of `apply-to` covers.
 APPLY_TO = {

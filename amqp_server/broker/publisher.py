@@ -4,20 +4,22 @@ What was checked and found for one message is kept for the next, until the broke
 says that a definition has changed.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.destination import Destination
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.notes import Notes
-from amqp_server.broker.routing import routing_keys
+from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.broker.routing.notes import Notes
+from amqp_server.broker.routing.routes import routing_keys
+from amqp_server.persistence.message import Message
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.frames import exchange_of, routing_key_of
 from amqp_server.wire.properties import Properties, Summary
 from amqp_server.wire.tables import decode_field, split_array, to_text
-from persistence.message import Message
 
 if TYPE_CHECKING:
     from amqp_server.broker.session import Session

@@ -16,8 +16,8 @@ from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
+    from amqp_server.broker.auth.users import User
     from amqp_server.broker.session import Session
-    from amqp_server.broker.users import User
 
 MAX_QUOTA_BYTES: Final = 1024 * 1024 * 1024
 MIN_QUOTA_BYTES: Final = 16 * 1024 * 1024

@@ -9,21 +9,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from amqp_server.broker.auth.passwords import SHA256, hash_password
+from amqp_server.broker.auth.users import FULL_ACCESS
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.delays import DelayedMessages
-from amqp_server.broker.destination import Binding
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.outbox import Outbox
-from amqp_server.broker.passwords import SHA256, hash_password
-from amqp_server.broker.patterns import problem_with
+from amqp_server.broker.patterns.matching import problem_with
 from amqp_server.broker.policies import Policy
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.retries import Retries
-from amqp_server.broker.subscriptions import Terms
-from amqp_server.broker.users import FULL_ACCESS
+from amqp_server.broker.queues.outbox import Outbox
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.retries import Retries
+from amqp_server.broker.queues.subscriptions import Terms
+from amqp_server.broker.routing.delays import DelayedMessages
+from amqp_server.broker.routing.destination import Binding
+from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.vhost import VirtualHost
+from amqp_server.persistence.store import Store
 from amqp_server.wire.tables import Table
-from persistence.store import Store
 
 log = logging.getLogger(__name__)
 

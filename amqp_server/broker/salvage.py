@@ -6,17 +6,17 @@ its own, because nothing says whose messages they were.
 
 from typing import Any
 
+from amqp_server.broker.auth.users import FULL_ACCESS
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.queue import Queue
+from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.restore import restore_steps
-from amqp_server.broker.users import FULL_ACCESS
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.browsing import ready_in_line
+from amqp_server.persistence.invariants import check_owners
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.store import Store
 from amqp_server.wire.errors import ChannelError
 from amqp_server.wire.tables import NO_ARGUMENTS
-from persistence.backlog import Backlog
-from persistence.browsing import ready_in_line
-from persistence.invariants import check_owners
-from persistence.message import NEVER
-from persistence.store import Store
 
 LOST_AND_FOUND = "lost+found"
 _BACKLOG_FIELDS = ("backlog", "outbox", "waiting")  # of a definition

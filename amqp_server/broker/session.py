@@ -1,18 +1,20 @@
 """One user's stay in one virtual host: an AMQP connection, or a request to the HTTP API."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from amqp_server.broker.access import Access
-from amqp_server.broker.answers import Answer, given
-from amqp_server.broker.users import User, is_at_limit
+from amqp_server.broker.auth.access import Access
+from amqp_server.broker.auth.users import User, is_at_limit
+from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.errors import ChannelError, ReplyCode, not_allowed
 
 if TYPE_CHECKING:
     from amqp_server.broker.broker import Broker
-    from amqp_server.broker.queue import Queue
+    from amqp_server.broker.queues.queue import Queue
     from amqp_server.broker.vhost import VirtualHost
 
 
@@ -45,13 +47,13 @@ class Session:
         vhost.sessions[self] = user.sessions[self] = None
         self._on_evict = on_evict
 
-    def disconnect(self) -> Answer:
+    def disconnect(self) -> Future:
         """The answer is ready once what it held is free."""
         del self.vhost.sessions[self]
         del self.user.sessions[self]
         self._on_evict = None
         holds_nothing = not (self.client_ids or self.exclusive_queues)
-        return given() if holds_nothing else self.broker.catalog.tidy(self._let_go)
+        return resolved() if holds_nothing else self.broker.catalog.tidy(self._let_go)
 
     def _let_go(self) -> None:
         for client_id in list(self.client_ids):

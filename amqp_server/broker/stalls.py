@@ -4,20 +4,22 @@ Work that meets `Unreadable` leaves its message where it is, asks to be called w
 `when_readable`, and then simply tries again. Only that backlog waits.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from amqp_server.broker.answers import Answer
-from amqp_server.broker.scheduler import Scheduler, Timer
-from persistence.backlog import Backlog
-from persistence.message import NEVER
-from persistence.store import Store
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.store import Store
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.log_limit import limited_log
+from amqp_server.runtime.scheduler import Scheduler, Timer
 
-log: Final = logging.getLogger(__name__)
+log: Final = limited_log(__name__)
 
 PATIENCE_MS: Final = 10_000  # of a client that waits for an answer
 _FIRST_PAUSE_MS: Final = 10
@@ -48,16 +50,16 @@ class Stalls:
         """Call back once, when a read of this stalled backlog is worth trying again."""
         self._stalls[backlog.id].waiters[callback] = None
 
-    def readable(self, backlog: Backlog) -> Answer:
+    def readable(self, backlog: Backlog) -> Future:
         """The same for a client. It gives True then, or False when its patience has run out."""
-        answer, waiters = Answer(), self._stalls[backlog.id].waiters
-        wake = partial(answer.give, True)
+        future, waiters = Future(), self._stalls[backlog.id].waiters
+        wake = partial(future.resolve, True)
         waiters[wake] = None
-        timer = Timer(self._scheduler, partial(answer.give, False), real_time=True)
+        timer = Timer(self._scheduler, partial(future.resolve, False), real_time=True)
         timer.set_after(PATIENCE_MS)
-        answer.when_ready(timer.cancel)
-        answer.when_ready(partial(_forget, waiters, wake))
-        return answer
+        future.when_ready(timer.cancel)
+        future.when_ready(partial(_forget, waiters, wake))
+        return future
 
     def _on_stall(self, id: int) -> None:
         if id in self._stalls:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import secrets
 
-from amqp_server.broker import queue_arguments
-from amqp_server.broker.destination import Binding, Destination
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.queue_arguments import ARGUMENTS, RETRY_TYPE, applies, check_equivalent
+from amqp_server.broker.auth.users import is_at_limit
+from amqp_server.broker.queues import arguments as queue_arguments
+from amqp_server.broker.queues.arguments import ARGUMENTS, RETRY_TYPE, applies, check_equivalent
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import Binding, Destination
+from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.session import Session, locked
-from amqp_server.broker.users import is_at_limit
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.tables import Table
 

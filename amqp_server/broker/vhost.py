@@ -3,23 +3,25 @@
 Nothing here asks who is calling; `Session` does.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections import deque
 from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.dead_letters import DeadLetters
-from amqp_server.broker.destination import Binding, Destination
-from amqp_server.broker.exchange import Exchange
 from amqp_server.broker.policies import Policy, choose_policy
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.routing import Routing
-from amqp_server.broker.scheduler import Scheduler
+from amqp_server.broker.queues.dead_letters import DeadLetters
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import Binding, Destination
+from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.broker.routing.routes import Routing
+from amqp_server.exchanges.base import RoutingError
+from amqp_server.persistence.store import Store
+from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.wire.errors import not_found, precondition_failed
 from amqp_server.wire.tables import NO_ARGUMENTS
-from exchanges.base import RoutingError
-from persistence.store import Store
 
 if TYPE_CHECKING:
     from amqp_server.broker.broker import Broker

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from amqp_server.cluster.definition_log import read_definitions
-from amqp_server.cluster.etcd import Etcd, EtcdError
-from amqp_server.cluster.joining import Dowry
+from amqp_server.cluster.definitions.log import read_definitions
+from amqp_server.cluster.definitions.standalone_import import StandaloneImport
+from amqp_server.cluster.etcd.client import Etcd, EtcdError
+from amqp_server.cluster.etcd.view import RETRY_S, EtcdView
 from amqp_server.cluster.options import ClusterOptions
-from amqp_server.cluster.rebuild import ANOTHER_CLUSTER, FORGOTTEN
-from amqp_server.cluster.view import RETRY_S, View
+from amqp_server.cluster.recovery.rebuild import ANOTHER_CLUSTER, FORGOTTEN
+from amqp_server.persistence import recovery, snapshot
+from amqp_server.persistence.disk import Disk
+from amqp_server.persistence.journal_scan import JournalScan
 from amqp_server.server.node import CLUSTER_KEY
 from amqp_server.server.settings import StartupError
 from amqp_server.wire.errors import AmqpError
-from persistence import recovery, snapshot
-from persistence.disk import Disk
-from persistence.journal_scan import JournalScan
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
@@ -54,12 +54,12 @@ def refuse_clashes(disk: Disk, options: ClusterOptions) -> None:
         recovery.replay_journal(store, JournalScan(disk, saved))
     store.pager.files.close()
     if store.definition(CLUSTER_KEY) is None:
-        Dowry(store, "").check(trio.run(_read_definitions, options))
+        StandaloneImport(store, "").check(trio.run(_read_definitions, options))
 
 
 async def _read_definitions(options: ClusterOptions) -> dict[bytes, bytes]:
     etcd = Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)
-    view = View(etcd)
+    view = EtcdView(etcd)
     await patiently(view.load)
     await etcd.close()
     return read_definitions(etcd, view.folder("definitions"))

@@ -12,32 +12,32 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
-from amqp_server.broker.answers import Answer
-from amqp_server.broker.scheduler import Call, Timer
-from amqp_server.cluster.catalog import ClusterCatalog
-from amqp_server.cluster.cluster_state import ClusterState, homes_of
-from amqp_server.cluster.currency import Currency
-from amqp_server.cluster.definition_log import DefinitionLog
+from amqp_server.cluster.definitions.catalog import ClusterCatalog
+from amqp_server.cluster.definitions.cleanup import Cleanup
+from amqp_server.cluster.definitions.follower import Follower
+from amqp_server.cluster.definitions.freshness import Freshness
+from amqp_server.cluster.definitions.log import DefinitionLog
 from amqp_server.cluster.direct_replies import DirectReplies
-from amqp_server.cluster.disk_health import DiskHealth
 from amqp_server.cluster.dispatch import Dispatch
-from amqp_server.cluster.etcd import Etcd
-from amqp_server.cluster.etcd_backup import EtcdBackup
-from amqp_server.cluster.following import Follower
-from amqp_server.cluster.janitor import Janitor
+from amqp_server.cluster.etcd.client import Etcd
+from amqp_server.cluster.etcd.view import EtcdView
+from amqp_server.cluster.links.messages import ASK, DIRECT_REPLY, LINKS, STATUS
+from amqp_server.cluster.links.peers import Peer, Peers
 from amqp_server.cluster.maintenance import Maintenance
-from amqp_server.cluster.membership import Membership
-from amqp_server.cluster.messages import ASK, DIRECT_REPLY, LINKS, STATUS
+from amqp_server.cluster.membership.disk_health import DiskHealth
+from amqp_server.cluster.membership.failure_detector import FailureDetector
+from amqp_server.cluster.membership.members import Membership
+from amqp_server.cluster.membership.rollback_guard import RollbackGuard
 from amqp_server.cluster.options import ClusterOptions
-from amqp_server.cluster.peers import Peer, Peers
 from amqp_server.cluster.placement import HUNG, Member
-from amqp_server.cluster.proposals import Proposals
-from amqp_server.cluster.rebuild import Rebuild
-from amqp_server.cluster.stamps import Stamps
-from amqp_server.cluster.steward import TICKS_PER_S, Steward
-from amqp_server.cluster.suspicion import Suspicion
-from amqp_server.cluster.view import View
-from amqp_server.server.halt import describe_bug
+from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
+from amqp_server.cluster.recovery.cluster_state import ClusterState, homes_of
+from amqp_server.cluster.recovery.etcd_backup import EtcdBackup
+from amqp_server.cluster.recovery.rebuild import Rebuild
+from amqp_server.cluster.replication.proposals import Proposals
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.halt import describe_bug
+from amqp_server.runtime.scheduler import Callback, Timer
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
 
 if TYPE_CHECKING:
@@ -61,11 +61,11 @@ class Cluster:
         self.id = ""
         self.services: dict[str, Service] = {}  # what peers may `ask`, by topic
         self.etcd = Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)
-        self.view = View(self.etcd)
+        self.view = EtcdView(self.etcd)
         port = options.socket.getsockname()[1]
         me = Member(disk, options.name, 0, options.host, port, lease_s=options.lease_s)
         self.members = Membership(self.etcd, self.view, me, node.loop.clock.now_ms)
-        self.stamps = Stamps(broker.store, self.etcd, self.view, self.members)
+        self.rollback_guard = RollbackGuard(broker.store, self.etcd, self.view, self.members)
         self.log = DefinitionLog(self.etcd, self.view.folder("definitions"), disk)
         self.backup = EtcdBackup(broker.store, self.view, self.log)
         self.rebuild = Rebuild(self)
@@ -75,26 +75,26 @@ class Cluster:
         self.peers = Peers(node.loop, options.secret, self._identity)
         self.proposals = Proposals(self.etcd, self.view, self.members)
         placements = self.proposals.placement_of, self.proposals.propose
-        self.steward = Steward(broker, self.members, self.peers, self.log.values, *placements)
+        self.roles = Roles(broker, self.members, self.peers, self.log.values, *placements)
         self.catalog = broker.catalog = ClusterCatalog(self)
-        self.follower = Follower(broker, self.steward)
-        self.currency = Currency(self)
-        self.suspicion = Suspicion(self)
+        self.follower = Follower(broker, self.roles)
+        self.freshness = Freshness(self)
+        self.failure_detector = FailureDetector(self)
         self.replies = DirectReplies(broker, self.peers)
-        self.janitor = Janitor(self)
+        self.cleanup = Cleanup(self)
         self.maintenance = Maintenance(self)
-        self.telling = Call(self.currency.tell_all)
+        self.telling = Callback(self.freshness.tell_all)
         self._ticker = Timer(broker.scheduler, self._tick, real_time=True)
         self._nursery: trio.Nursery | None = None
         self._dialling: set[str] = set()
-        self.peers.handlers |= Dispatch(self.steward).handlers() | {
-            STATUS: self.currency.on_status,
-            LINKS: self.suspicion.on_links,
+        self.peers.handlers |= Dispatch(self.roles).handlers() | {
+            STATUS: self.freshness.on_status,
+            LINKS: self.failure_detector.on_links,
             ASK: self._on_ask,
             DIRECT_REPLY: self.replies.on_reply,
         }
         self.peers.on_linked, self.peers.on_lost = self._on_linked, self._on_lost
-        self.members.on_renewal = lambda: node.now(self.currency.review)
+        self.members.on_renewal = lambda: node.now(self.freshness.review)
         self.view.vet, self.rebuild.on_wait = self.rebuild.vet, self._let_operators_in
 
     def _identity(self) -> list[object]:
@@ -120,11 +120,11 @@ class Cluster:
         self.catalog.follow(self._borrowed_keys, {})
         self.members.refresh()
         self.catalog.follow(set(values), values)
-        self.steward.on_definitions(set(values))
+        self.roles.on_definitions(set(values))
         self.backup.note_everything(before)
-        for queue_id in queue_ids - self.steward.logged_ids():
-            self.steward.release_copy(queue_id)
-        self.currency.review()
+        for queue_id in queue_ids - self.roles.logged_ids():
+            self.roles.release_copy(queue_id)
+        self.freshness.review()
 
     def start(self, nursery: trio.Nursery) -> None:
         """From now on, follow etcd. The view must be loaded."""
@@ -136,8 +136,8 @@ class Cluster:
 
     def take_part(self, nursery: trio.Nursery) -> None:
         """This node has registered."""
-        tasks = self.members.run, self.catalog.run, self.proposals.run, self.currency.run
-        for task in *tasks, self.stamps.run, self._accept, self._dial_all:
+        tasks = self.members.run, self.catalog.run, self.proposals.run, self.freshness.run
+        for task in *tasks, self.rollback_guard.run, self._accept, self._dial_all:
             nursery.start_soon(task)
 
     def spawn(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
@@ -149,33 +149,33 @@ class Cluster:
         self.backup.note_keys(keys)
         if folders & {"members", "live"}:
             self.members.refresh()
-            self.suspicion.review()
-            self.steward.review_all()
+            self.failure_detector.review()
+            self.roles.review_all()
         if "definitions" in folders:
             self.catalog.on_log_changed()
-            self.currency.tell_all()
+            self.freshness.tell_all()
         for key in keys if "placements" in folders else ():
-            queue = self.steward.queues.get(key.removeprefix("placements/"))
+            queue = self.roles.queues.get(key.removeprefix("placements/"))
             placement = None if queue is None else self.proposals.placement_of(queue.id)
             if queue is not None and placement is not None:
-                self.steward.set_placement(queue, placement)
-        self.currency.review()
+                self.roles.set_placement(queue, placement)
+        self.freshness.review()
 
     def _on_linked(self, peer: Peer) -> None:
-        self.currency.tell(peer)
-        self.suspicion.on_linked(peer)
-        self.steward.review_all()
+        self.freshness.tell(peer)
+        self.failure_detector.on_linked(peer)
+        self.roles.review_all()
 
     def _on_lost(self, peer: Peer) -> None:
-        self.currency.on_link_lost(peer)
-        self.suspicion.on_link_lost(peer)
-        self.steward.on_link_lost(peer)
+        self.freshness.on_link_lost(peer)
+        self.failure_detector.on_link_lost(peer)
+        self.roles.on_link_lost(peer)
 
     def _tick(self) -> None:
         self.peers.tick()
-        self.currency.tell_all()
+        self.freshness.tell_all()
         self.catalog.tick()
-        self.steward.tick()
+        self.roles.tick()
         self._watch_disk()
         self._ticker.set_after(TICK_MS)
 
@@ -185,7 +185,7 @@ class Cluster:
         health.tick()
         if health.state != members.me.disk_state:
             members.me = members.me._replace(disk_state=health.state)
-            self.steward.review_all()
+            self.roles.review_all()
         may_be_stuck = health.state == HUNG and self.peers.linked
         health.close_stuck(
             [link.connection for link in self.node.links.all] if may_be_stuck else []
@@ -193,7 +193,7 @@ class Cluster:
 
     def stop(self) -> None:
         self._ticker.cancel()
-        self.steward.close()
+        self.roles.close()
         self.peers.close()
 
     # Links
@@ -241,21 +241,21 @@ class Cluster:
 
     def _on_ask(self, peer: Peer, message: list[Any]) -> None:
         _, number, topic, payload = message
-        answer = Answer()
-        peer.answer_when_ready(number, answer)
-        self.spawn(self._serve, topic, payload, answer)
+        future = Future()
+        peer.answer_when_ready(number, future)
+        self.spawn(self._serve, topic, payload, future)
 
-    async def _serve(self, topic: str, payload: object, answer: Answer) -> None:
+    async def _serve(self, topic: str, payload: object, future: Future) -> None:
         try:
             if topic not in self.services:
                 raise ChannelError(
                     ReplyCode.RESOURCE_ERROR, f"node {self.options.name} is starting"
                 )
-            outcome = partial(answer.give, await self.services[topic](payload))
+            outcome = partial(future.resolve, await self.services[topic](payload))
         except AmqpError as error:
-            outcome = partial(answer.fail, error)
+            outcome = partial(future.fail, error)
         except Exception as error:  # it was only reading, or `Node.now` would have halted
             log.error("a bug in '%s' for another node: %s", topic, "\n".join(describe_bug(error)))
             failure = ChannelError(ReplyCode.INTERNAL_ERROR, "see the other node's log")
-            outcome = partial(answer.fail, failure)
+            outcome = partial(future.fail, failure)
         self.node.now(outcome)

@@ -1,17 +1,19 @@
 """Carry a direct reply to its requester's node, which the reply's key names."""
 
+# Compiled with mypyc.
+
 from typing import Any
 
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.destination import ACCEPTED, REFUSED, Destination
-from amqp_server.broker.routing import REPLY_PREFIX
+from amqp_server.broker.routing.destination import ACCEPTED, REFUSED, Destination
+from amqp_server.broker.routing.routes import REPLY_PREFIX
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.cluster.messages import DIRECT_REPLY
-from amqp_server.cluster.peers import Peer, Peers
-from amqp_server.protocol.direct_reply import MAX_UNSENT_BYTES
+from amqp_server.cluster.links.messages import DIRECT_REPLY
+from amqp_server.cluster.links.peers import Peer, Peers
+from amqp_server.frontends.amqp091.direct_reply import MAX_UNSENT_BYTES
+from amqp_server.persistence.message import Message
 from amqp_server.wire.properties import Summary
 from amqp_server.wire.tables import to_text
-from persistence.message import Message
 
 
 class _Requester(Destination):

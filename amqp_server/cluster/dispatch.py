@@ -1,29 +1,31 @@
 """Hand each message from a peer to the queue, attachment or session that it is for."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Any
 
-from amqp_server.broker.answers import Answer, given
-from amqp_server.broker.destination import FAILED
-from amqp_server.cluster import messages as kinds
-from amqp_server.cluster.hosting import Host
-from amqp_server.cluster.peers import LOST, Handler, Peer
+from amqp_server.broker.routing.destination import FAILED
+from amqp_server.cluster.links import messages as kinds
+from amqp_server.cluster.links.peers import LOST, Handler, Peer
 from amqp_server.cluster.placement import Placement
-from amqp_server.cluster.steward import Steward
+from amqp_server.cluster.queues.host import Host
+from amqp_server.cluster.queues.roles import Roles
+from amqp_server.runtime.future import Future, resolved
 
 
 class Dispatch:
-    def __init__(self, steward: Steward) -> None:
-        self._steward = steward
+    def __init__(self, roles: Roles) -> None:
+        self._roles = roles
 
     def handlers(self) -> dict[int, Handler]:
-        mirroring = self._steward.mirroring
+        mirrors = self._roles.mirrors
         table: dict[int, Handler] = {
             kinds.PLACEMENT: self._on_placement,
-            kinds.START: mirroring.on_start,
-            kinds.RECORDS: mirroring.on_records,
-            kinds.DISCARD: mirroring.on_discard,
+            kinds.START: mirrors.on_start,
+            kinds.RECORDS: mirrors.on_records,
+            kinds.DISCARD: mirrors.on_discard,
             kinds.OFFER: self._on_offer,
             kinds.ROLL_CALL: self._on_roll_call,
             kinds.ATTACH: self._on_attach,
@@ -39,13 +41,13 @@ class Dispatch:
         return table
 
     def _on_placement(self, peer: Peer, message: list[Any]) -> None:
-        queue = self._steward.queues.get(message[1])
+        queue = self._roles.queues.get(message[1])
         if queue is not None:
-            self._steward.set_placement(queue, Placement(*message[2]))
-            self._steward.review_soon(queue)  # a spare copy can now be offered to its new leader
+            self._roles.set_placement(queue, Placement(*message[2]))
+            self._roles.review_soon(queue)  # a spare copy can now be offered to its new leader
 
     def _to_leader(self, peer: Peer, message: list[Any]) -> None:
-        queue = self._steward.queues.get(message[1])
+        queue = self._roles.queues.get(message[1])
         if queue is None or queue.leading is None:
             return
         if message[0] == kinds.HOLDING:
@@ -54,35 +56,37 @@ class Dispatch:
             queue.leading.on_inventory(peer.disk, message)
         else:
             queue.leading.machine.on_spare(peer.disk)
-            self._steward.review_soon(queue)
+            self._roles.review_soon(queue)
 
     def _on_offer(self, peer: Peer, message: list[Any]) -> None:
-        queue = self._steward.queues.get(message[1])
+        queue = self._roles.queues.get(message[1])
         leading = None if queue is None else queue.leading
-        answer = given(FAILED) if leading is None else leading.adopt(peer, message[3])
-        peer.answer_when_ready(message[2], answer)
+        future = resolved(FAILED) if leading is None else leading.adopt(peer, message[3])
+        peer.answer_when_ready(message[2], future)
 
     def _on_roll_call(self, peer: Peer, message: list[Any]) -> None:
-        queue = self._steward.queues.get(message[1])
-        peer.answer_when_ready(message[2], given(queue is not None and queue.has_consumers_here()))
+        queue = self._roles.queues.get(message[1])
+        peer.answer_when_ready(
+            message[2], resolved(queue is not None and queue.has_consumers_here())
+        )
 
     def _on_attach(self, peer: Peer, message: list[Any]) -> None:
-        queue = self._steward.queues.get(message[2])
+        queue = self._roles.queues.get(message[2])
         if queue is None or queue.leading is None or queue.is_moving():
             peer.send([kinds.DETACHED, message[1], True], 0)
         else:
             Host(queue.leading, peer, message[1])
 
     def _on_request(self, peer: Peer, message: list[Any]) -> None:
-        self._steward.peers.loop.scheduler.settle()  # so that it sees all that came before it
-        host, answer = peer.hosts.get(message[1]), Answer()
+        self._roles.peers.loop.scheduler.settle()  # so that it sees all that came before it
+        host, future = peer.hosts.get(message[1]), Future()
         # A request must not overtake bounced publishes. A pause has already dropped deliveries.
         if host is None or (host.has_bounced and message[3] != "pause"):
-            answer.fail(LOST)
+            future.fail(LOST)
         else:
             serving = host
-            answer.follow(lambda: serving.answer(message[3], message[4]))
-        peer.answer_when_ready(message[2], answer)
+            future.follow(lambda: serving.answer(message[3], message[4]))
+        peer.answer_when_ready(message[2], future)
 
     def _to_remote(self, peer: Peer, message: list[Any]) -> None:
         kind: int = message[0]
@@ -96,7 +100,7 @@ class Dispatch:
         elif kind == kinds.ATTACHED:
             remote.on_attached()
         else:
-            self._steward.on_detached(remote, message[2])
+            self._roles.on_detached(remote, message[2])
 
     def _to_host(self, peer: Peer, message: list[Any]) -> None:
         kind: int = message[0]

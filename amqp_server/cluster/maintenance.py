@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import trio
 
 from amqp_server.cluster import placement as placing
-from amqp_server.cluster.delay_queue import DelayQueue
-from amqp_server.cluster.etcd import EtcdError
-from amqp_server.cluster.queue import ClusterQueue
-from amqp_server.cluster.view import RETRY_S
+from amqp_server.cluster.etcd.client import EtcdError
+from amqp_server.cluster.etcd.view import RETRY_S
+from amqp_server.cluster.queues.delay_queue import DelayQueue
+from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.wire.errors import (
     AmqpError,
     ChannelError,
@@ -54,13 +54,13 @@ class Maintenance:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._members = cluster.members
-        self._steward = cluster.steward
+        self._roles = cluster.roles
         cluster.services["copies"] = self._copies_here
 
     # Draining
 
     def leaders_here(self) -> list[ClusterQueue]:
-        return [queue for queue in self._steward.queues.values() if queue.leading is not None]
+        return [queue for queue in self._roles.queues.values() if queue.leading is not None]
 
     def queues_that_need_it(self) -> list[ClusterQueue]:
         """Those that should have mirrors, and that would stop if this node did."""
@@ -72,7 +72,7 @@ class Maintenance:
 
         return [
             queue
-            for queue in self._steward.queues.values()
+            for queue in self._roles.queues.values()
             if disk in queue.placement.in_sync
             and (rule := queue.rule()).copies > 1
             and len(others(queue.placement)) < rule.min_copies
@@ -80,11 +80,11 @@ class Maintenance:
 
     def queues_on_the_move(self) -> list[ClusterQueue]:
         """Those that a drain has yet to wait for."""
-        steward = self._steward
+        roles = self._roles
         return [
             queue
-            for queue in steward.queues.values()
-            if (queue.leading is not None and steward.heirs(queue))
+            for queue in roles.queues.values()
+            if (queue.leading is not None and roles.heirs(queue))
             or (isinstance(queue, DelayQueue) and queue.has_unmirrored())
         ]
 
@@ -108,9 +108,9 @@ class Maintenance:
         """Those that are down, and of which this node has a copy."""
         return [
             queue
-            for queue in self._steward.queues.values()
+            for queue in self._roles.queues.values()
             if queue.durable and queue.is_down() and queue.leading is None
-            if queue.id in self._steward.copies
+            if queue.id in self._roles.copies
             or self._cluster.disk in queue.placement.in_sync
             # A delayed exchange's queue can't be deleted, so any node may begin it again.
             or (isinstance(queue, DelayQueue) and self._is_deserted(queue))
@@ -165,7 +165,7 @@ class Maintenance:
         return gone
 
     async def _copies_here(self, ids: list[str]) -> list[str]:
-        return [id for id in ids if id in self._steward.copies]
+        return [id for id in ids if id in self._roles.copies]
 
     async def orphans_of(self, name: str) -> Orphans:
         """What forgetting that node would do. Raises `ChannelError` if it can't be forgotten."""
@@ -176,7 +176,7 @@ class Maintenance:
         staying = self._members.known.keys() - self._disks_to_forget(name)
         queues = [
             queue
-            for queue in self._steward.queues.values()
+            for queue in self._roles.queues.values()
             if not staying & queue.placement.in_sync.keys()
         ]
         ids = [queue.id for queue in queues]
@@ -215,11 +215,11 @@ class Maintenance:
 
     def _delete(self, ids: list[str]) -> None:
         """Under the lock. A delayed exchange stays, and starts again with no messages."""
-        for queue in [self._steward.queues[id] for id in ids if id in self._steward.queues]:
+        for queue in [self._roles.queues[id] for id in ids if id in self._roles.queues]:
             if not self._is_deserted(queue):
                 continue  # it has been promoted meanwhile
             if isinstance(queue, DelayQueue):
-                self._steward.delete_delays(queue.vhost.name, queue.name)
-                self._steward.add_delays(queue.vhost, queue.name)
+                self._roles.delete_delays(queue.vhost.name, queue.name)
+                self._roles.add_delays(queue.vhost, queue.name)
             else:
                 queue.vhost.delete_queue(queue)

@@ -12,20 +12,20 @@ from amqp_server.broker.broker import Broker
 from amqp_server.broker.restore import INITIALISED, initialise
 from amqp_server.cluster.admission import admit, patiently, refuse_clashes
 from amqp_server.cluster.cluster import Cluster
-from amqp_server.cluster.etcd import EtcdError
-from amqp_server.cluster.joining import Dowry
-from amqp_server.cluster.lost_and_found import LostAndFound
+from amqp_server.cluster.definitions.standalone_import import StandaloneImport
+from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.maintenance import until
 from amqp_server.cluster.options import ClusterOptions
-from amqp_server.server.clock import Clock
-from amqp_server.server.halt import halting_on_bugs
+from amqp_server.cluster.recovery.lost_and_found import LostAndFound
+from amqp_server.persistence.disk import Disk
+from amqp_server.persistence.store import Store
+from amqp_server.runtime.clock import Clock
+from amqp_server.runtime.halt import halting_on_bugs
+from amqp_server.runtime.trio_driver import turn_until
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import CLUSTER_KEY, Node
 from amqp_server.server.settings import Settings, StartupError
-from amqp_server.server.turning import turn_until
 from amqp_server.wire.errors import AmqpError, ExpectedError
-from persistence.disk import Disk
-from persistence.store import Store
 
 Result = TypeVar("Result")
 
@@ -98,7 +98,7 @@ class ClusterNode(Node):
         with self._tasks, halting_on_bugs(StartupError):
             async with trio.open_nursery() as nursery:
                 await self._join(nursery)
-                nursery.start_soon(self.cluster.janitor.run)
+                nursery.start_soon(self.cluster.cleanup.run)
                 self.now(self.listen)
                 self._ready.set()
 
@@ -106,40 +106,40 @@ class ClusterNode(Node):
 
     async def _join(self, nursery: trio.Nursery) -> None:
         cluster = self.cluster
-        dowry = Dowry(self.broker.store, cluster.disk)
+        standalone_import = StandaloneImport(self.broker.store, cluster.disk)
         await patiently(lambda: admit(cluster, self._identity))
-        is_behind = cluster.stamps.is_behind(bool(self._identity.get("has_joined")))
+        is_behind = cluster.rollback_guard.is_behind(bool(self._identity.get("has_joined")))
         cluster.members.recall(is_behind)
-        await self._remember(False, dowry)
-        await self.act(lambda: cluster.steward.restore_copies(is_behind))
+        await self._remember(False, standalone_import)
+        await self.act(lambda: cluster.roles.restore_copies(is_behind))
         cluster.start(nursery)
         await patiently(cluster.members.register)
         cluster.take_part(nursery)
-        await patiently(cluster.stamps.renew)
-        if not dowry.is_empty() or msgpack.packb(INITIALISED) not in cluster.log.values:
-            await self._settle(dowry)
-        await self._remember(True, dowry)
+        await patiently(cluster.rollback_guard.renew)
+        if not standalone_import.is_empty() or msgpack.packb(INITIALISED) not in cluster.log.values:
+            await self._settle(standalone_import)
+        await self._remember(True, standalone_import)
         others = cluster.members.live.keys() - {cluster.disk}
         await until(lambda: others <= cluster.peers.linked.keys(), _LINKS_S)
         await self._keep_what_has_no_queue()
-        self.now(cluster.steward.open)
+        self.now(cluster.roles.open)
         with suppress(AmqpError):
-            await self.change(cluster.janitor.sweep)  # what our last incarnation left
+            await self.change(cluster.cleanup.sweep)  # what our last incarnation left
 
-    async def _settle(self, dowry: Dowry) -> None:
+    async def _settle(self, standalone_import: StandaloneImport) -> None:
         """A clash can have come about since the start, if another node was joining too."""
         cluster = self.cluster
         try:
-            await patiently(lambda: self.change(lambda: self._bring(dowry)))
+            await patiently(lambda: self.change(lambda: self._bring(standalone_import)))
         except StartupError:
             if not self._identity.get("has_joined"):
                 leaving = cluster.members.removal(cluster.disk)
                 cluster.members.is_leaving = cluster.backup.is_closed = True
                 await patiently(lambda: cluster.etcd.transact([], *leaving))
-                await self.act(dowry.take_back)
+                await self.act(standalone_import.take_back)
             raise
 
-    async def _remember(self, has_joined: bool, dowry: Dowry) -> None:
+    async def _remember(self, has_joined: bool, standalone_import: StandaloneImport) -> None:
         cluster = self.cluster
         identity = {
             "cluster": f"{cluster.id}/{_LAYOUT}",
@@ -148,19 +148,21 @@ class ClusterNode(Node):
             "has_joined": has_joined or bool(self._identity.get("has_joined")),
         }
         self.broker.store.define(CLUSTER_KEY, identity)
-        if not (self._identity.get("has_joined") and dowry.is_empty()):
-            await self.act(dowry.forget if has_joined else dowry.keep_backlogs)
+        if not (self._identity.get("has_joined") and standalone_import.is_empty()):
+            await self.act(
+                standalone_import.forget if has_joined else standalone_import.keep_backlogs
+            )
 
-    def _bring(self, dowry: Dowry) -> None:
+    def _bring(self, standalone_import: StandaloneImport) -> None:
         values = self.cluster.log.values
-        if not dowry.is_empty():
-            self.cluster.catalog.add_raw(dowry.additions(values))
+        if not standalone_import.is_empty():
+            self.cluster.catalog.add_raw(standalone_import.additions(values))
         elif msgpack.packb(INITIALISED) not in values:
             initialise(self.broker, self._first_user)
 
     async def _keep_what_has_no_queue(self) -> None:
         cluster = self.cluster
-        found = LostAndFound(self.broker.store, cluster.steward)
+        found = LostAndFound(self.broker.store, cluster.roles)
 
         def define() -> None:
             cluster.catalog.add_raw(found.definitions(cluster.log.values))
@@ -187,7 +189,7 @@ class ClusterNode(Node):
         self.cluster.stop()
         if self._ready.is_set() and self.cluster.members.has_lease():
             with trio.move_on_after(1), suppress(EtcdError):
-                await self.cluster.stamps.renew()
+                await self.cluster.rollback_guard.renew()
         await self.cluster.members.resign()
         await self.cluster.etcd.close()
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import logging
 import resource
 import socket
 import ssl
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.logins import Logins
-from amqp_server.broker.scheduler import Timer
-from amqp_server.protocol.peer import Peer, endpoint
-from amqp_server.server.link import Link
-from amqp_server.server.loop import Loop, Watcher
-from amqp_server.server.poller import READ
+from amqp_server.frontends.amqp091.client_info import ClientInfo, endpoint
+from amqp_server.runtime.log_limit import limited_log
+from amqp_server.runtime.loop import Loop, Watcher
+from amqp_server.runtime.poller import READ
+from amqp_server.runtime.scheduler import Timer
+from amqp_server.server.client_link import ClientLink
 from amqp_server.server.settings import DEFAULT_PORTS, Settings, StartupError
 from amqp_server.server.tls import TlsFilter, server_context
 
-log = logging.getLogger(__name__)
+log = limited_log(__name__)
 
 RESERVED_DESCRIPTORS = 160  # for the data directory and the HTTP API
 _WANTED_DESCRIPTORS = 1 << 20
@@ -100,7 +100,7 @@ def raise_descriptor_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-class Links:
+class ClientLinks:
     """All open sockets to AMQP clients."""
 
     def __init__(self, loop: Loop, broker: Broker, logins: Logins, heartbeat_s: int) -> None:
@@ -108,7 +108,7 @@ class Links:
         self.broker = broker
         self.logins = logins
         self.heartbeat_s = heartbeat_s
-        self.all: dict[Link, None] = {}
+        self.all: dict[ClientLink, None] = {}
         self.descriptor_limit = raise_descriptor_limit()
         self.accepted = 0
         self._is_refusing = False
@@ -134,16 +134,16 @@ class Links:
         if hasattr(socket, "TCP_KEEPIDLE"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_S)
         remote, local = sock.getpeername(), sock.getsockname()
-        peer = Peer(remote[0], remote[1], local[0], local[1], uses_tls=tls is not None)
-        self.all[Link(self, sock, peer, None if tls is None else TlsFilter(tls))] = None
+        peer = ClientInfo(remote[0], remote[1], local[0], local[1], uses_tls=tls is not None)
+        self.all[ClientLink(self, sock, peer, None if tls is None else TlsFilter(tls))] = None
         self.accepted += 1
 
-    def remove(self, link: Link) -> None:
+    def remove(self, link: ClientLink) -> None:
         del self.all[link]
 
 
 class Listener(Watcher):
-    def __init__(self, links: Links, port: Port) -> None:
+    def __init__(self, links: ClientLinks, port: Port) -> None:
         super().__init__(links.loop, port.socket.fileno())
         self._links = links
         self._port = port

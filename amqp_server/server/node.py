@@ -6,30 +6,29 @@ from typing import Any, TypeVar
 
 import trio
 
-from amqp_server.broker.answers import Answer
+from amqp_server.broker.auth.logins import Logins
+from amqp_server.broker.auth.users import User
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.logins import Logins
 from amqp_server.broker.restore import restore_broker
-from amqp_server.broker.users import User
-from amqp_server.protocol.connection import Connection
-from amqp_server.server import loop as loop_module
-from amqp_server.server.clock import Clock, StepWatch
-from amqp_server.server.halt import halt, halting_on_bugs
-from amqp_server.server.heap import tune_heap
-from amqp_server.server.listeners import Links, Listener, Port
-from amqp_server.server.log_limit import limit_logging
-from amqp_server.server.loop import Loop
-from amqp_server.server.resources import Resources
+from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.persistence.disk import Disk
+from amqp_server.persistence.errors import StorageError
+from amqp_server.persistence.pager import BUDGET_BYTES
+from amqp_server.persistence.recovery import open_store
+from amqp_server.persistence.store import Store
+from amqp_server.runtime import loop as loop_module
+from amqp_server.runtime.clock import Clock, StepWatch
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.halt import halt, halting_on_bugs
+from amqp_server.runtime.loop import Loop
+from amqp_server.runtime.trio_driver import turn_until
+from amqp_server.runtime.worker import Worker
+from amqp_server.server.listeners import ClientLinks, Listener, Port
+from amqp_server.server.resources.heap import tune_heap
+from amqp_server.server.resources.watch import Resources
 from amqp_server.server.settings import Settings
 from amqp_server.server.storage import Storage
-from amqp_server.server.turning import turn_until
-from amqp_server.server.worker import Worker
 from amqp_server.wire.errors import ExpectedError
-from persistence.disk import Disk
-from persistence.errors import StorageError
-from persistence.pager import BUDGET_BYTES
-from persistence.recovery import open_store
-from persistence.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +60,8 @@ class Node:
         self._steps = StepWatch(clock, store, self.broker.scheduler)
         self._passwords = Worker("passwords", self.loop.mailbox)
         self.logins = Logins(self.broker.users, self._passwords.submit)
-        self.links = Links(self.loop, self.broker, self.logins, settings.heartbeat)
+        self.links = ClientLinks(self.loop, self.broker, self.logins, settings.heartbeat)
         self.resources = Resources(self.broker, self.loop, self.storage, settings, self.connections)
-        limit_logging()
         self._listeners: list[Listener] = []
         self._open()
 
@@ -114,12 +112,12 @@ class Node:
             scheduler.settle()
             self.loop.mailbox.ring()
 
-    async def wait_for(self, answer: Answer) -> Any:
+    async def wait_for(self, future: Future) -> Any:
         ready = trio.Event()
-        answer.when_ready(ready.set)
+        future.when_ready(ready.set)
         self.loop.mailbox.ring()
         await ready.wait()
-        return answer.result()
+        return future.result()
 
     async def authenticate(self, name: str, password: bytes, host: str) -> User | None:
         """The user, if that is their password and they may log in from that address."""

@@ -1,5 +1,7 @@
 """Decide when the journal is written and a checkpoint is made, and run both in their threads."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import logging
@@ -8,12 +10,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final
 
-from amqp_server.broker.scheduler import Timer
-from amqp_server.server.loop import Loop, Mailbox
-from amqp_server.server.worker import Worker
-from persistence.checkpoint import Checkpoint, close_store
-from persistence.journal_files import Batch, JournalWriter
-from persistence.store import Store
+from amqp_server.persistence.checkpoint import Checkpoint, close_store
+from amqp_server.persistence.journal_files import Batch, JournalWriter
+from amqp_server.persistence.store import Store
+from amqp_server.runtime.loop import Loop, Mailbox
+from amqp_server.runtime.scheduler import Timer
+from amqp_server.runtime.worker import Worker
 
 log: Final = logging.getLogger(__name__)
 

@@ -1,5 +1,7 @@
 """TLS as a filter on a connection's bytes."""
 
+# Compiled with mypyc.
+
 import contextlib
 import ssl
 

@@ -1,5 +1,7 @@
 """Send on a socket that never blocks, through TLS if it has that."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import socket

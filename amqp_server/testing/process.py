@@ -17,6 +17,11 @@ _ANSWER_TIMEOUT_S = 120
 # What Python itself may need in order to start. The rest is for the user's program.
 _INHERITED = ("HOME", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSITE", "PYTHONPYCACHEPREFIX")
 _INHERITED_PREFIXES = ("LANG", "LC_", "LD_", "DYLD_", "PYTHONDONTWRITE")
+# The folders go last on the path, so that they supply what is missing and hide nothing.
+_START = """import sys
+sys.path += sys.argv[1:]
+from amqp_server.management.test_controls.main import main
+main()"""
 
 
 class BrokerError(Exception):
@@ -43,9 +48,10 @@ def _environment() -> dict[str, str]:
 
 
 def _installation_folders() -> list[str]:
-    """Some tools install dependencies outside the interpreter's own path."""
+    """Some tools install us, or our dependencies, outside the interpreter's own path."""
     folders = [os.path.abspath(entry) for entry in sys.path]
-    return [folder for folder in folders if glob.glob("*.dist-info", root_dir=folder)]
+    installed = [folder for folder in folders if glob.glob("*.dist-info", root_dir=folder)]
+    return [str(Path(__file__).parents[2]), *installed]
 
 
 class Process:
@@ -54,10 +60,9 @@ class Process:
     def __init__(self, folder: Path) -> None:
         self.log_path = folder / "log"
         self._channel, far_end = Pipe()
-        script = Path(__file__).with_name("launch.py")
         with far_end, self.log_path.open("ab") as log:
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", script, *_installation_folders()],
+                [sys.executable, "-P", "-c", _START, *_installation_folders()],
                 stdin=far_end.fileno(),
                 stdout=log,
                 stderr=log,

@@ -7,6 +7,8 @@ An address stands the same in a publish, a delivery and a return, so it is never
 just to pass it on. The readers take a method's arguments as `data[at:end]`.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final

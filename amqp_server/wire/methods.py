@@ -6,6 +6,8 @@ class and a list of argument values, without the reserved ones. Tables are `Tabl
 strings are `bytes`.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Any, Final

@@ -1,5 +1,7 @@
 """The frames that wait to be sent on one connection, with direct encoders for the busy ones."""
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from collections import deque

@@ -4,6 +4,8 @@ A message keeps this payload as it arrived. `Summary` checks it and reads out wh
 acts on, once per publish. `Properties` reads or replaces any one of them.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final

@@ -5,6 +5,8 @@ integer widths, doubles and odd strings that a round trip through Python values 
 Text that isn't UTF-8 decodes with surrogate escapes, and encodes back to the same bytes.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 import struct

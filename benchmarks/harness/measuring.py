@@ -6,9 +6,9 @@ import time
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from management.perf.link import Target
-from management.perf.load import prepared
-from management.perf.workload import Workload
+from amqp_server.management.perf.link import Target
+from amqp_server.management.perf.load import prepared
+from amqp_server.management.perf.workload import Workload
 
 QUORUM = {"x-queue-type": "quorum"}
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
+from amqp_server.management.perf import traffic
 from harness.brokers import OURS, RABBITMQ
 from harness.measuring import Sample
-from management.perf import traffic
 
 
 class Row(NamedTuple):

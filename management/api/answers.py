@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import trio
 from starlette.responses import Response, StreamingResponse
 
-from amqp_server.broker.patterns import Pattern
-from management.api.call import Call
-from management.api.errors import Refusal, bad_request
-from management.definitions.fields import Json
-from management.definitions.reading import is_match
+from amqp_server.broker.patterns.matching import Pattern
+from amqp_server.management.api.call import Call
+from amqp_server.management.api.errors import Refusal, bad_request
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.reading import is_match
 
 Thing = TypeVar("Thing")
 

@@ -12,18 +12,24 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from amqp_server.broker.users import User
-from amqp_server.server.halt import describe_bug
+from amqp_server.broker.auth.users import User
+from amqp_server.management.api import routes
+from amqp_server.management.api.answers import choose_columns, json_response
+from amqp_server.management.api.bodies import Bodies
+from amqp_server.management.api.call import Call, Endpoint, Role
+from amqp_server.management.api.errors import (
+    Refusal,
+    from_amqp,
+    not_authorised,
+    not_found,
+    unavailable,
+)
+from amqp_server.management.api.login import log_in
+from amqp_server.management.api.peers import ask, cluster_of, shared
+from amqp_server.management.api.rates import Rates
+from amqp_server.runtime.halt import describe_bug
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import AmqpError
-from management.api import routes
-from management.api.answers import choose_columns, json_response
-from management.api.bodies import Bodies
-from management.api.call import Call, Endpoint, Role
-from management.api.errors import Refusal, from_amqp, not_authorised, not_found, unavailable
-from management.api.login import log_in
-from management.api.peers import ask, cluster_of, shared
-from management.api.rates import Rates
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +130,7 @@ async def _handle(endpoint: Endpoint, call: Call) -> Response:
     return json_response(choose_columns(call)(result))
 
 
-@shared
+@shared("app handle_for_peer")
 async def _handle_for_peer(call: Call, place: list[str]) -> tuple[int, str]:
     endpoint = next(each for each in ENDPOINTS if [each.method, each.paths[0]] == place)
     if endpoint.at is not None and await endpoint.at(call) is not None:

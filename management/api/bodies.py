@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import trio
 from starlette.requests import Request
 
-from management.api.errors import Refusal, bad_request
+from amqp_server.management.api.errors import Refusal, bad_request
 
 _TIMEOUT_S = 60
 _SMALL_BYTES = 64 * 1024  # such a body is always read

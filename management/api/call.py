@@ -8,13 +8,13 @@ from urllib.parse import unquote
 from starlette.requests import Request
 from starlette.responses import Response
 
+from amqp_server.broker.auth.users import User
 from amqp_server.broker.session import Session
-from amqp_server.broker.users import User
 from amqp_server.broker.vhost import VirtualHost
+from amqp_server.management.api.errors import bad_request, not_authorised, not_found
+from amqp_server.management.api.rates import Rates
+from amqp_server.management.definitions.fields import Fields, parse_object
 from amqp_server.server.node import Node
-from management.api.errors import bad_request, not_authorised, not_found
-from management.api.rates import Rates
-from management.definitions.fields import Fields, parse_object
 
 Thing = TypeVar("Thing")
 

@@ -4,18 +4,18 @@ from typing import TYPE_CHECKING, cast
 
 import trio
 
-from amqp_server.broker.queue import Queue
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.management.api.call import Call, find
+from amqp_server.management.api.errors import unavailable
+from amqp_server.management.api.peers import cluster_of
+from amqp_server.management.definitions.fields import Json
 from amqp_server.server.node import Node
-from management.api.call import Call, find
-from management.api.errors import unavailable
-from management.api.peers import cluster_of
-from management.definitions.fields import Json
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
+    from amqp_server.cluster.links.peers import Peer
     from amqp_server.cluster.node import ClusterNode
-    from amqp_server.cluster.peers import Peer
-    from amqp_server.cluster.queue import ClusterQueue
+    from amqp_server.cluster.queues.queue import ClusterQueue
 
 _FAILOVER_S = 6
 _POLL_S = 0.05
@@ -34,7 +34,7 @@ def queue_reference(queue: Queue) -> Json:
 def cluster_queues(call: Call) -> list[Queue]:
     """Those of the virtual hosts that the user may see, with their delayed exchanges' queues."""
     cluster, vhosts = cluster_of(call), set(call.vhosts())
-    queues = [] if cluster is None else cluster.steward.queues.values()
+    queues = [] if cluster is None else cluster.roles.queues.values()
     return [queue for queue in queues if queue.vhost in vhosts]
 
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from amqp_server.server.halt import halting_on_bugs
+from amqp_server.management.api.rates import Rates
+from amqp_server.runtime.halt import halting_on_bugs
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import Node
 from amqp_server.server.settings import StartupError
 from amqp_server.wire.errors import ChannelError, ReplyCode
-from management.api.rates import Rates
 
 if TYPE_CHECKING:
-    from management.api.serving import HttpServer
+    from amqp_server.management.api.serving import HttpServer
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,9 @@ class HttpListeners:
     async def _load(self) -> "HttpServer":
         async with self._loading:
             if self._server is None:
-                serving = await trio.to_thread.run_sync(_import_whole, "management.api.serving")
+                serving = await trio.to_thread.run_sync(
+                    _import_whole, "amqp_server.management.api.serving"
+                )
                 self._server = serving.HttpServer(self._node, self._rates)
         return self._server
 

@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
+from amqp_server.broker.auth.users import User
 from amqp_server.broker.restore import GUEST
-from amqp_server.broker.users import User
+from amqp_server.management.api.errors import Refusal, not_authorised
 from amqp_server.server.node import Node
-from management.api.errors import Refusal, not_authorised
 
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 

@@ -11,31 +11,34 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import trio
 from starlette.requests import Request
 
+from amqp_server.management.api.call import Call
+from amqp_server.management.api.errors import Refusal, from_amqp, not_authorised, unavailable
+from amqp_server.management.api.rates import Rates
+from amqp_server.management.definitions.fields import Json
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import AmqpError
-from management.api.call import Call
-from management.api.errors import Refusal, from_amqp, not_authorised, unavailable
-from management.api.rates import Rates
-from management.definitions.fields import Json
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
-    from amqp_server.cluster.peers import Peer
+    from amqp_server.cluster.links.peers import Peer
 
 Task = Callable[[Call, Any], Awaitable[Any]]
 SomeTask = TypeVar("SomeTask", bound=Task)
 
 _GATHER_S = 5
 _TASKS: dict[str, Task] = {}
+_NAMES: dict[Task, str] = {}
 
 
-def _name(task: Task) -> str:
-    return f"{task.__module__}.{task.__name__}"
+def shared(name: str) -> Callable[[SomeTask], SomeTask]:
+    """Nodes ask each other for the task by this name, so changing it changes their protocol."""
 
+    def register(task: SomeTask) -> SomeTask:
+        assert name not in _TASKS
+        _TASKS[name], _NAMES[task] = task, name
+        return task
 
-def shared(task: SomeTask) -> SomeTask:
-    _TASKS[_name(task)] = task
-    return task
+    return register
 
 
 def cluster_of(call: Call) -> "Cluster | None":
@@ -51,7 +54,7 @@ async def ask(call: Call, peer: "Peer", task: Task, argument: Any, timeout_s: fl
     """Raises the peer's `Refusal`, or one with 503 if it doesn't answer."""
     cluster, request = cluster_of(call), call.request
     assert cluster is not None
-    head = json.dumps([_name(task), call.user.name, request.path_params, argument])
+    head = json.dumps([_NAMES[task], call.user.name, request.path_params, argument])
     payload = [head, request.scope["query_string"], call.raw_body]
     try:
         with trio.fail_after(timeout_s):

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import trio
 
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.queue import Queue
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.protocol.channel import Channel
-from amqp_server.protocol.connection import Connection
+from amqp_server.frontends.amqp091.channel import Channel
+from amqp_server.frontends.amqp091.connection import Connection
 from amqp_server.server.node import Node
 
 Totals = dict[str, int]

@@ -6,10 +6,10 @@ from typing import TypeVar
 import trio
 
 from amqp_server.broker.broker import Broker
-from management.api.call import Call
-from management.api.errors import unavailable
-from persistence.backlog import Backlog
-from persistence.errors import Unreadable
+from amqp_server.management.api.call import Call
+from amqp_server.management.api.errors import unavailable
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.errors import Unreadable
 
 Result = TypeVar("Result")
 

@@ -12,11 +12,11 @@ from hypercorn.config import Config
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
+from amqp_server.management.api import peers
+from amqp_server.management.api.app import App
+from amqp_server.management.api.rates import Rates
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import Node
-from management.api import peers
-from management.api.app import App
-from management.api.rates import Rates
 
 _SEND_TIMEOUT_S = 30
 _SEND_BYTES = 256 * 1024

@@ -2,16 +2,16 @@
 
 import socket
 
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.queue import Queue
-from amqp_server.protocol.channel import Channel
-from amqp_server.protocol.connection import Connection
-from amqp_server.protocol.consumer import ChannelConsumer
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.frontends.amqp091.channel import Channel
+from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.amqp091.consumer import ChannelConsumer
+from amqp_server.management.api.leaders import copies_view, is_led_here
+from amqp_server.management.api.rates import DEPTHS, Rates
+from amqp_server.management.definitions.fields import Json, plain
+from amqp_server.management.definitions.writing import exchange_json, queue_json
 from amqp_server.server.node import Node
-from management.api.leaders import copies_view, is_led_here
-from management.api.rates import DEPTHS, Rates
-from management.definitions.fields import Json, plain
-from management.definitions.writing import exchange_json, queue_json
 
 _SINGLE_NAME = f"amqp-server@{socket.gethostname()}"
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from management.cli import options
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.options import call, delete_each, fetch, quoted
-from management.cli.output import Columns, Item, say, show
-from management.client import ApiClient, Refused, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.options import call, delete_each, fetch, quoted
+from amqp_server.management.cli.output import Columns, Item, say, show
+from amqp_server.management.client import ApiClient, Refused, api_path
 
 _USER_COLUMNS: Columns = {"name": "name", "tags": "tags", "limits": "limits"}
 _VHOST_COLUMNS: Columns = {

@@ -21,10 +21,10 @@ from pika.exceptions import (
     ProbableAuthenticationError,
 )
 
-from management.cli.connecting import Exit, Failure
-from management.cli.options import fetch_overview
-from management.cli.output import say
-from management.client import ApiClient, is_loopback
+from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.options import fetch_overview
+from amqp_server.management.cli.output import say
+from amqp_server.management.client import ApiClient, is_loopback
 
 _EXITS = {320: Exit.UNREACHABLE, 403: Exit.DENIED, 404: Exit.NOT_FOUND, 530: Exit.DENIED}
 _CLOSE_TIMEOUT_S = 30

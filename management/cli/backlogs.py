@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 import msgpack
 from pamqp.commands import Basic
 
+from amqp_server.management.cli.draining import Source, Taken
+from amqp_server.management.client import ApiClient
 from amqp_server.wire.tables import NO_ARGUMENTS
-from management.cli.draining import Source, Taken
-from management.client import ApiClient
 
 _BATCH_MESSAGES = 500
 _BATCH_BYTES = 2 * 1024 * 1024

@@ -6,12 +6,20 @@ from pathlib import Path
 
 import click
 
-from management.cli import options
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.empty_values import NonEmptyPath
-from management.cli.output import Columns, Item, counted, print_json, progress, say, show
-from management.cli.status import fail_if_down, node_trouble
-from management.client import ApiClient, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.empty_values import NonEmptyPath
+from amqp_server.management.cli.output import (
+    Columns,
+    Item,
+    counted,
+    print_json,
+    progress,
+    say,
+    show,
+)
+from amqp_server.management.cli.status import fail_if_down, node_trouble
+from amqp_server.management.client import ApiClient, api_path
 
 _QUEUE_FIELDS = "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing"
 _QUEUES_NAMED = 20
@@ -72,7 +80,10 @@ def dev(nodes: int, port: int, http_port: int, data_dir: Path | None) -> None:
     The ports are the first node's, and each further node takes the next; 0 takes any free ones.
     Without --data-dir, all data is deleted at the end.
     """
-    from management.dev_cluster import DevError, run_cluster  # not for the other commands
+    from amqp_server.management.dev_cluster import (  # not for the other commands
+        DevError,
+        run_cluster,
+    )
 
     try:
         run_cluster(nodes, port, http_port, data_dir, say)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from management.cli.empty_values import IS_EMPTY, NonEmptyPath, refuse_empty
+from amqp_server.management.cli.empty_values import IS_EMPTY, NonEmptyPath, refuse_empty
 
 ENV_PREFIX = "AMQP_SERVER"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from management.cli.empty_values import NonEmptyPath, refuse_empty
-from management.client import DEFAULT_URL, ApiClient, BadAddress, Refused, Unreachable
-from management.text import printable
+from amqp_server.management.cli.empty_values import NonEmptyPath, refuse_empty
+from amqp_server.management.client import DEFAULT_URL, ApiClient, BadAddress, Refused, Unreachable
+from amqp_server.management.text import printable
 
 URL_VARIABLE = "AMQP_SERVER_URL"
 

@@ -14,12 +14,18 @@ from typing import Any
 
 import click
 
-from management.cli import options
-from management.cli.amqp import Link, port_option
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.output import Item, progress
-from management.cli.printing import Message, as_is, as_json_line, for_terminal, write_out
-from management.client import ApiClient
+from amqp_server.management.cli import options
+from amqp_server.management.cli.amqp import Link, port_option
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.output import Item, progress
+from amqp_server.management.cli.printing import (
+    Message,
+    as_is,
+    as_json_line,
+    for_terminal,
+    write_out,
+)
+from amqp_server.management.client import ApiClient
 
 _PREFETCH = 200
 

@@ -11,15 +11,15 @@ import click
 import platformdirs
 
 from amqp_server.broker.salvage import backlog_owners, check_definitions, salvage
+from amqp_server.management.cli.configuration import ENV_PREFIX
+from amqp_server.management.cli.empty_values import NonEmptyPath, refuse_empty
+from amqp_server.management.text import printable
+from amqp_server.persistence.backup import back_up
+from amqp_server.persistence.errors import StorageError, Unreadable
+from amqp_server.persistence.inspection import Inspection
+from amqp_server.persistence.journal_scan import Stretch
+from amqp_server.persistence.retrying import BLOCK_BYTES, RetryingDirectory
 from amqp_server.server.listeners import raise_descriptor_limit
-from management.cli.configuration import ENV_PREFIX
-from management.cli.empty_values import NonEmptyPath, refuse_empty
-from management.text import printable
-from persistence.backup import back_up
-from persistence.errors import StorageError, Unreadable
-from persistence.inspection import Inspection
-from persistence.journal_scan import Stretch
-from persistence.retrying import BLOCK_BYTES, RetryingDirectory
 
 _data_dir_option = click.option(
     "--data-dir",

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import click
 
-from amqp_server.broker.passwords import SCRYPT
+from amqp_server.broker.auth.passwords import SCRYPT
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Failure, with_api
+from amqp_server.management.cli.empty_values import NonEmptyPath
+from amqp_server.management.cli.options import call, within
+from amqp_server.management.cli.output import Item, print_json, progress, say
+from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.definitions.fields import parse_object
 from amqp_server.wire.errors import AmqpError
-from management.cli import options
-from management.cli.connecting import Failure, with_api
-from management.cli.empty_values import NonEmptyPath
-from management.cli.options import call, within
-from management.cli.output import Item, print_json, progress, say
-from management.client import ApiClient, Refused, api_path
-from management.definitions.fields import parse_object
 
 _STANDARD = Path("-")
 _FILE = NonEmptyPath(dir_okay=False, allow_dash=True)

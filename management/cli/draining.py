@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from pamqp import base
 from pamqp.commands import Basic, Channel, Connection, Queue
 
+from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.client import ApiClient
 from amqp_server.wire import frames
 from amqp_server.wire.methods import decode_arguments, encode_method, method_name
 from amqp_server.wire.tables import NO_ARGUMENTS, Table
-from management.cli.connecting import Exit, Failure
-from management.client import ApiClient
 
 _FRAME_START = struct.Struct(">BHI")
 _TIMEOUT_S = 60

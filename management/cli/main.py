@@ -43,7 +43,9 @@ class LazyGroup(click.Group):
         if cmd_name == "serve":  # before its imports, so that a starting broker survives it too
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         module, _ = COMMANDS[cmd_name]
-        command: click.Command = pkgutil.resolve_name(f"management.cli.{module}:{cmd_name}")
+        command: click.Command = pkgutil.resolve_name(
+            f"amqp_server.management.cli.{module}:{cmd_name}"
+        )
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import click
 
-from management.cli import options
-from management.cli.amqp import find_listener
-from management.cli.backlogs import carry, consumed, fetched
-from management.cli.connecting import Exit, Failure, connect, explain, with_api
-from management.cli.definitions import send_definitions
-from management.cli.draining import opened
-from management.cli.empty_values import NonEmptyPath
-from management.cli.migration_plan import MigrationPlan
-from management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
-from management.cli.output import Item, counted, progress, say
-from management.client import ApiClient, Refused, Unreachable, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.amqp import find_listener
+from amqp_server.management.cli.backlogs import carry, consumed, fetched
+from amqp_server.management.cli.connecting import Exit, Failure, connect, explain, with_api
+from amqp_server.management.cli.definitions import send_definitions
+from amqp_server.management.cli.draining import opened
+from amqp_server.management.cli.empty_values import NonEmptyPath
+from amqp_server.management.cli.migration_plan import MigrationPlan
+from amqp_server.management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
+from amqp_server.management.cli.output import Item, counted, progress, say
+from amqp_server.management.client import ApiClient, Refused, Unreachable, api_path
 
 _EXPORT_TIMEOUT_S = 300
 

@@ -6,13 +6,20 @@ from pathlib import Path
 
 import click
 
-from management.cli.connecting import Exit, Failure, ca_option, connect, explain, url_option
-from management.cli.options import Seconds
-from management.client import Refused, Unreachable
-from management.monitor.app import Monitor
-from management.monitor.fetching import fetch_vitals
-from management.monitor.snapshot import snapshot
-from management.monitor.terminal import Terminal
+from amqp_server.management.cli.connecting import (
+    Exit,
+    Failure,
+    ca_option,
+    connect,
+    explain,
+    url_option,
+)
+from amqp_server.management.cli.options import Seconds
+from amqp_server.management.client import Refused, Unreachable
+from amqp_server.management.monitor.app import Monitor
+from amqp_server.management.monitor.fetching import fetch_vitals
+from amqp_server.management.monitor.snapshot import snapshot
+from amqp_server.management.monitor.terminal import Terminal
 
 _TIMEOUT_S = 10
 

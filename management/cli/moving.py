@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from management.cli import options
-from management.cli.connecting import Failure, with_api
-from management.cli.options import call, located
-from management.cli.output import Item, counted, print_json, progress, say
-from management.client import ApiClient, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Failure, with_api
+from amqp_server.management.cli.options import call, located
+from amqp_server.management.cli.output import Item, counted, print_json, progress, say
+from amqp_server.management.client import ApiClient, api_path
 
 _REASONS_SHOWN = 10
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from management.cli.connecting import Exit, Failure
-from management.cli.output import Item, progress, say
-from management.client import ApiClient, Refused, api_path
-from management.text import printable
+from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.output import Item, progress, say
+from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.text import printable
 
 
 class _Name(click.ParamType[str]):

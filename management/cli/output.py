@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from management.text import printable
+from amqp_server.management.text import printable
 
 Item = dict[str, Any]
 # Each heading, with the field to show under it or a function of the item.

@@ -6,12 +6,12 @@ from datetime import datetime
 
 import click
 
-from management.cli import options
-from management.cli.connecting import with_api
-from management.cli.options import call, located
-from management.cli.output import Item, print_json, say
-from management.client import ApiClient, api_path
-from management.payloads import payload_lines
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import with_api
+from amqp_server.management.cli.options import call, located
+from amqp_server.management.cli.output import Item, print_json, say
+from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.payloads import payload_lines
 
 _STATES = ("ready", "delayed", "unacked")
 

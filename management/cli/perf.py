@@ -8,18 +8,18 @@ from typing import Any
 
 import click
 
+from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.empty_values import NonEmptyPath
+from amqp_server.management.cli.options import Seconds, json_option, pairs_option
+from amqp_server.management.cli.output import counted, print_json, say
+from amqp_server.management.perf.errors import Closed, LoadError
+from amqp_server.management.perf.link import Target
+from amqp_server.management.perf.load import prepared
+from amqp_server.management.perf.report import Report
+from amqp_server.management.perf.traffic import STAMP_BYTES
+from amqp_server.management.perf.workload import EXCHANGE_TYPES, Workload
+from amqp_server.management.text import printable
 from amqp_server.wire.errors import AmqpError
-from management.cli.connecting import Exit, Failure
-from management.cli.empty_values import NonEmptyPath
-from management.cli.options import Seconds, json_option, pairs_option
-from management.cli.output import counted, print_json, say
-from management.perf.errors import Closed, LoadError
-from management.perf.link import Target
-from management.perf.load import prepared
-from management.perf.report import Report
-from management.perf.traffic import STAMP_BYTES
-from management.perf.workload import EXCHANGE_TYPES, Workload
-from management.text import printable
 
 _CLIENT_BOUND = 0.85
 _DEFAULTS = Workload()

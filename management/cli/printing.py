@@ -12,8 +12,8 @@ import stat
 import termios
 from typing import Any, NamedTuple
 
-from management.cli.connecting import Failure
-from management.text import printable
+from amqp_server.management.cli.connecting import Failure
+from amqp_server.management.text import printable
 
 _STDOUT = 1
 _LONGEST_PAUSE_MS = 100

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 import click
 import pika
 
-from management.cli import options
-from management.cli.amqp import Link, port_option
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.output import counted, print_json, progress, say
-from management.client import ApiClient
+from amqp_server.management.cli import options
+from amqp_server.management.cli.amqp import Link, port_option
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.output import counted, print_json, progress, say
+from amqp_server.management.client import ApiClient
 
 _READ_BYTES = 1 << 16
 

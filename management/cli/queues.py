@@ -4,13 +4,13 @@ from datetime import datetime
 
 import click
 
-from management.cli import options
-from management.cli.connecting import with_api
-from management.cli.moving import move, redrive
-from management.cli.options import call, confirm, delete_each, fetch, located, quoted
-from management.cli.output import Columns, Item, flags, say, show
-from management.cli.peeking import peek_queue
-from management.client import ApiClient, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import with_api
+from amqp_server.management.cli.moving import move, redrive
+from amqp_server.management.cli.options import call, confirm, delete_each, fetch, located, quoted
+from amqp_server.management.cli.output import Columns, Item, flags, say, show
+from amqp_server.management.cli.peeking import peek_queue
+from amqp_server.management.client import ApiClient, api_path
 
 _QUEUE_COLUMNS: Columns = {
     "vhost": "vhost",

@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
-from management.cli import options
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.options import call, delete_each, fetch, located
-from management.cli.output import Columns, Item, flags, say, show
-from management.cli.peeking import peek_exchange
-from management.client import ApiClient, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.options import call, delete_each, fetch, located
+from amqp_server.management.cli.output import Columns, Item, flags, say, show
+from amqp_server.management.cli.peeking import peek_exchange
+from amqp_server.management.client import ApiClient, api_path
 
 _EXCHANGE_COLUMNS: Columns = {
     "vhost": "vhost",

@@ -2,11 +2,11 @@
 
 import click
 
-from management.cli import options
-from management.cli.connecting import with_api
-from management.cli.options import call, delete_each, fetch, located
-from management.cli.output import Columns, Item, say, show
-from management.client import ApiClient, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import with_api
+from amqp_server.management.cli.options import call, delete_each, fetch, located
+from amqp_server.management.cli.output import Columns, Item, say, show
+from amqp_server.management.client import ApiClient, api_path
 
 _PERMISSION_COLUMNS: Columns = {
     "user": "user",

@@ -8,10 +8,10 @@ from typing import Any
 import click
 import platformdirs
 
+from amqp_server.management.cli.configuration import ENV_PREFIX, ByteSize, config_option
+from amqp_server.management.cli.empty_values import NonEmptyPath, refuse_empty
+from amqp_server.management.text import printable
 from amqp_server.server.settings import Settings, StartupError
-from management.cli.configuration import ENV_PREFIX, ByteSize, config_option
-from management.cli.empty_values import NonEmptyPath, refuse_empty
-from management.text import printable
 
 _PORT = click.IntRange(0, 65535)
 _PATH = NonEmptyPath()
@@ -79,7 +79,7 @@ def serve(log_level: str, data_dir: Path | None, **options: Any) -> None:
     Each option can also be set in the environment, such as AMQP_SERVER_PORT, or in a TOML file.
     A flag overrides the environment, which overrides the file.
     """
-    from management.running import run_server  # not for --help
+    from amqp_server.management.running import run_server  # not for --help
 
     set_up_logging(log_level)
     data_dir = (data_dir or platformdirs.user_data_path("amqp-server")).expanduser().absolute()

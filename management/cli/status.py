@@ -6,10 +6,10 @@ from typing import Any
 import click
 from rich.filesize import decimal
 
-from management.cli import options
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.output import Columns, Item, counted, print_json, print_table, show
-from management.client import ApiClient, Refused, api_path
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.output import Columns, Item, counted, print_json, print_table, show
+from amqp_server.management.client import ApiClient, Refused, api_path
 
 _RATES = {"publish": "published", "deliver_get": "delivered", "ack": "acknowledged"}
 _CONNECTION_COLUMNS: Columns = {

@@ -9,14 +9,14 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from management.cli import options
-from management.cli.connecting import Exit, Failure, with_api
-from management.cli.options import call, located, quoted
-from management.cli.output import Item, counted, print_json, say
-from management.cli.peeking import address, moment, truncate_option
-from management.client import ApiClient, Refused, api_path
-from management.payloads import payload_line
-from management.text import printable
+from amqp_server.management.cli import options
+from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.options import call, located, quoted
+from amqp_server.management.cli.output import Item, counted, print_json, say
+from amqp_server.management.cli.peeking import address, moment, truncate_option
+from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.payloads import payload_line
+from amqp_server.management.text import printable
 
 _DEFAULT = "amq.default"
 

@@ -3,14 +3,18 @@
 import logging
 from pathlib import Path
 
+from amqp_server.broker.auth.passwords import SHA256, hash_password
+from amqp_server.broker.auth.users import FULL_ACCESS
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.passwords import SHA256, hash_password
 from amqp_server.broker.restore import GUEST, INITIALISED
-from amqp_server.broker.users import FULL_ACCESS
+from amqp_server.management.definitions.fields import Fields, Json, parse_object
+from amqp_server.management.definitions.importing import (
+    Plan,
+    hash_plain_passwords,
+    require_definitions,
+)
 from amqp_server.server.settings import StartupError
 from amqp_server.wire.errors import AmqpError
-from management.definitions.fields import Fields, Json, parse_object
-from management.definitions.importing import Plan, hash_plain_passwords, require_definitions
 
 log = logging.getLogger(__name__)
 

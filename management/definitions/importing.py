@@ -9,19 +9,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from amqp_server.broker import queue_arguments, topology
+from amqp_server.broker import topology
+from amqp_server.broker.auth.passwords import PasswordHash
+from amqp_server.broker.auth.users import FULL_ACCESS, USER_LIMITS, VHOST_LIMITS, User, is_at_limit
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.exchange import Exchange, make_router
-from amqp_server.broker.passwords import PasswordHash
+from amqp_server.broker.queues import arguments as queue_arguments
+from amqp_server.broker.queues.subscriptions import Terms
+from amqp_server.broker.routing.exchange import Exchange, make_router
 from amqp_server.broker.session import Session
-from amqp_server.broker.subscriptions import Terms
-from amqp_server.broker.users import FULL_ACCESS, USER_LIMITS, VHOST_LIMITS, User, is_at_limit
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
+from amqp_server.exchanges.base import RoutingError, Rule
+from amqp_server.management.definitions import reading
+from amqp_server.management.definitions.fields import Fields
 from amqp_server.wire.errors import AmqpError, precondition_failed
 from amqp_server.wire.tables import NO_ARGUMENTS, Table
-from exchanges.base import RoutingError, Rule
-from management.definitions import reading
-from management.definitions.fields import Fields
 
 Step = Callable[[], object]
 

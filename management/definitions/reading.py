@@ -4,16 +4,16 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from amqp_server.broker.auth.passwords import SHA256, PasswordHash, hash_password
+from amqp_server.broker.auth.users import Patterns
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.passwords import SHA256, PasswordHash, hash_password
-from amqp_server.broker.patterns import Pattern, problem_with
+from amqp_server.broker.patterns.matching import Pattern, problem_with
 from amqp_server.broker.policies import Policy
-from amqp_server.broker.queue_arguments import QUEUE_TYPES
-from amqp_server.broker.users import Patterns
+from amqp_server.broker.queues.arguments import QUEUE_TYPES
 from amqp_server.broker.vhost import VirtualHost
+from amqp_server.management.definitions.fields import Fields
 from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.tables import Table
-from management.definitions.fields import Fields
 
 _MATCHING_LIMIT_S = 0.25
 

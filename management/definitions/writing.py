@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from amqp_server import __version__
+from amqp_server.broker.auth.users import User
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.destination import Binding
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.users import User
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import Binding
+from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
-from management.definitions.fields import Json, plain
+from amqp_server.management.definitions.fields import Json, plain
 
 # Tools choose paths and fields by this, and RabbitMQ reads password hashes by it.
 RABBITMQ_VERSION = "4.2.5"

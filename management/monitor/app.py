@@ -8,16 +8,16 @@ from functools import partial
 
 from prompt_toolkit.keys import Keys
 
-from management.client import ApiClient, Refused
-from management.monitor import keys
-from management.monitor.feed import ApiError, Feed, attempt, expected
-from management.monitor.fetching import fetch_suspects, fetch_vitals
-from management.monitor.frame import Frame, list_height
-from management.monitor.model import Page, Record, Suspects, Vitals
-from management.monitor.state import Notice, State
-from management.monitor.terminal import Terminal
-from management.monitor.views.base import Action
-from management.text import printable
+from amqp_server.management.client import ApiClient, Refused
+from amqp_server.management.monitor import keys
+from amqp_server.management.monitor.feed import ApiError, Feed, attempt, expected
+from amqp_server.management.monitor.fetching import fetch_suspects, fetch_vitals
+from amqp_server.management.monitor.frame import Frame, list_height
+from amqp_server.management.monitor.model import Record, RowPage, Suspects, Vitals
+from amqp_server.management.monitor.state import Notice, State
+from amqp_server.management.monitor.terminal import Terminal
+from amqp_server.management.monitor.views.base import Action
+from amqp_server.management.text import printable
 
 _CLOCK_TICK_S = 1
 
@@ -30,7 +30,7 @@ class Monitor:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._vitals = Feed[Vitals](interval_s, self._post, self._see_vitals, rest_per_work=0)
         self._suspects: Feed[Suspects] = Feed(interval_s, self._post, self._see_suspects)
-        self._rows: Feed[Page] = Feed(interval_s, self._post, self._see_rows)
+        self._rows: Feed[RowPage] = Feed(interval_s, self._post, self._see_rows)
         self._detail: Feed[Record] = Feed(interval_s, self._post, self._see_detail)
         self._aim: object = None
 
@@ -91,8 +91,8 @@ class Monitor:
         if isinstance(outcome, Suspects):
             self.state.picture.see_suspects(outcome, time.monotonic())
 
-    def _see_rows(self, outcome: Page | ApiError) -> None:
-        if isinstance(outcome, Page):
+    def _see_rows(self, outcome: RowPage | ApiError) -> None:
+        if isinstance(outcome, RowPage):
             self.state.listing.show(outcome)
         elif isinstance(outcome, Refused):
             self.state.listing.error = _reason(outcome)

@@ -2,8 +2,8 @@
 
 from rich.text import Text
 
-from management.monitor import words
-from management.monitor.drawing import (
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import (
     ACCENT,
     BAD,
     GOOD,
@@ -14,8 +14,8 @@ from management.monitor.drawing import (
     line,
     spread,
 )
-from management.monitor.state import Mode, State
-from management.text import printable
+from amqp_server.management.monitor.state import Mode, State
+from amqp_server.management.text import printable
 
 
 def heading(state: State, width: int) -> Text:

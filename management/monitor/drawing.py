@@ -13,7 +13,7 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from management.monitor.trouble import Trouble
+from amqp_server.management.monitor.trouble import Trouble
 
 ACCENT = "cyan"
 GOOD = "green"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from management.client import Refused, Unreachable
+from amqp_server.management.client import Refused, Unreachable
 
 T = TypeVar("T")
 ApiError = Unreachable | Refused

@@ -6,8 +6,8 @@ A long list is fetched a page at a time, sorted, filtered and cut to its columns
 from collections.abc import Iterable
 from typing import Any
 
-from management.client import ApiClient, Refused, api_path
-from management.monitor.model import Page, Query, Record, Suspects, Vitals
+from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.monitor.model import Query, Record, RowPage, Suspects, Vitals
 
 PAGE_SIZE = 100
 QUEUES_INSPECTED = 5
@@ -36,7 +36,7 @@ def fetch_all(api: ApiClient, path: str, **query: Any) -> list[Record]:
     return [Record(fields) for fields in optional(api, path, **query) or []]
 
 
-def fetch_page(api: ApiClient, path: str, query: Query, columns: Iterable[str] = ()) -> Page:
+def fetch_page(api: ApiClient, path: str, query: Query, columns: Iterable[str] = ()) -> RowPage:
     """The pages that hold `query.rows`."""
     options = {
         "page_size": PAGE_SIZE,
@@ -46,7 +46,7 @@ def fetch_page(api: ApiClient, path: str, query: Query, columns: Iterable[str] =
         "columns": ",".join(columns),
     }
     options = {name: value for name, value in options.items() if value}
-    page = Page()
+    page = RowPage()
     for start in range(query.rows.start // PAGE_SIZE * PAGE_SIZE, query.rows.stop, PAGE_SIZE):
         try:
             answer = api.get(path, page=start // PAGE_SIZE + 1, **options)
@@ -54,7 +54,7 @@ def fetch_page(api: ApiClient, path: str, query: Query, columns: Iterable[str] =
             if error.status != 400 or start == 0:
                 raise
             # The list has shrunk to less than this page.
-            return page if page.rows else Page(total=start)
+            return page if page.rows else RowPage(total=start)
         page.total = answer["filtered_count"]
         page.rows.update(enumerate(map(Record, answer["items"]), start))
         if page.total <= start + PAGE_SIZE:
@@ -62,12 +62,12 @@ def fetch_page(api: ApiClient, path: str, query: Query, columns: Iterable[str] =
     return page
 
 
-def arrange(records: list[Record], query: Query, searched: Iterable[str]) -> Page:
+def arrange(records: list[Record], query: Query, searched: Iterable[str]) -> RowPage:
     """Filter and sort here, a list that came whole."""
     wanted = query.search.casefold()
     found = [r for r in records if any(wanted in r.text(path).casefold() for path in searched)]
     found.sort(key=lambda r: (r.number(query.sort), r.text(query.sort)), reverse=query.descending)
-    return Page(dict(enumerate(found)), len(found))
+    return RowPage(dict(enumerate(found)), len(found))
 
 
 def fetch_vitals(api: ApiClient) -> Vitals:

@@ -11,15 +11,24 @@ from rich.segment import Segment, SegmentLines
 from rich.style import Style
 from rich.text import Text
 
-from management.monitor import words
-from management.monitor.bars import footer, heading, tabs
-from management.monitor.drawing import ACCENT, BAD, QUIET, SELECTED, facts, fit, headline, line
-from management.monitor.keys import HELP
-from management.monitor.state import Detail, Listing, Mode, State
-from management.monitor.table import Grid
-from management.monitor.views.base import tree_lines
-from management.monitor.views.overview import dashboard
-from management.text import printable
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.bars import footer, heading, tabs
+from amqp_server.management.monitor.drawing import (
+    ACCENT,
+    BAD,
+    QUIET,
+    SELECTED,
+    facts,
+    fit,
+    headline,
+    line,
+)
+from amqp_server.management.monitor.keys import HELP
+from amqp_server.management.monitor.state import Detail, Listing, Mode, State
+from amqp_server.management.monitor.table import Grid
+from amqp_server.management.monitor.views.base import tree_lines
+from amqp_server.management.monitor.views.overview import dashboard
+from amqp_server.management.text import printable
 
 Lines = list[list[Segment]]
 _BARS = 3

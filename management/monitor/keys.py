@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from management.monitor.state import Mode, State
+from amqp_server.management.monitor.state import Mode, State
 
 HELP = (
     ("1-8  tab  ← →", "switch view"),

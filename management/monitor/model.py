@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from management.text import printable
+from amqp_server.management.text import printable
 
 HISTORY_LENGTH = 300
 
@@ -67,7 +67,7 @@ class Query:
 
 
 @dataclass
-class Page:
+class RowPage:
     """Consecutive rows of a list of `total`, by their position in it."""
 
     rows: dict[int, Record] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """All that is known of the broker as a whole, which every view may draw on."""
 
-from management.monitor.model import History, Record, Suspects, Vitals
-from management.monitor.trouble import Detector, Trouble, broker_trouble
+from amqp_server.management.monitor.model import History, Record, Suspects, Vitals
+from amqp_server.management.monitor.trouble import Detector, Trouble, broker_trouble
 
 
 class Picture:

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
-from management.client import ApiClient
-from management.monitor.drawing import line
-from management.monitor.fetching import QUEUE_FIELDS, fetch_all
-from management.monitor.model import Record, Suspects, Vitals
-from management.monitor.picture import Picture
-from management.monitor.table import Column, applicable
-from management.monitor.trouble import Detector, broker_trouble
-from management.monitor.views.queues import Queues
-from management.monitor.views.subscriptions import Subscriptions
+from amqp_server.management.client import ApiClient
+from amqp_server.management.monitor.drawing import line
+from amqp_server.management.monitor.fetching import QUEUE_FIELDS, fetch_all
+from amqp_server.management.monitor.model import Record, Suspects, Vitals
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import Column, applicable
+from amqp_server.management.monitor.trouble import Detector, broker_trouble
+from amqp_server.management.monitor.views.queues import Queues
+from amqp_server.management.monitor.views.subscriptions import Subscriptions
 
 # Most trouble takes more than one reading to see, and the rest would make the lines long.
 _LEFT_OUT = ("TROUBLE", "ACK/s", "REDELIV/s", "TYPE")

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from management.monitor.fetching import PAGE_SIZE
-from management.monitor.model import History, Page, Query, Record
-from management.monitor.picture import Picture
-from management.monitor.table import applicable
-from management.monitor.views.base import Action, View, tree_lines
-from management.monitor.views.tabs import VIEWS
+from amqp_server.management.monitor.fetching import PAGE_SIZE
+from amqp_server.management.monitor.model import History, Query, Record, RowPage
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import applicable
+from amqp_server.management.monitor.views.base import Action, View, tree_lines
+from amqp_server.management.monitor.views.tabs import VIEWS
 
 
 class Mode(Enum):
@@ -25,7 +25,7 @@ class Listing:
         self.view = view
         self.sort, self.descending = view.sort, view.descending
         self.search = self.error = ""
-        self.page: Page | None = None
+        self.page: RowPage | None = None
         self.cursor = self.top = 0
         self.height = 1
         self._follows = False
@@ -46,7 +46,7 @@ class Listing:
         rows = self.page.rows if self.page else {}
         return [rows[at] for at in range(start, start + PAGE_SIZE + self.height) if at in rows]
 
-    def show(self, page: Page) -> None:
+    def show(self, page: RowPage) -> None:
         """Once the user has picked a row, the cursor stays with it as the order changes."""
         chosen = self.selected if self._follows else None
         self.page, self.error = page, ""

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from management.monitor import words
-from management.monitor.model import Record, Suspects, Vitals
-from management.text import printable
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.model import Record, Suspects, Vitals
+from amqp_server.management.text import printable
 
 TREND_S = 30
 STUCK_S = 10

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from rich.filesize import decimal
 
-from management.monitor.model import Record
-from management.text import printable
+from amqp_server.management.monitor.model import Record
+from amqp_server.management.text import printable
 
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 

@@ -13,11 +13,11 @@ from urllib.parse import unquote, urlsplit
 from pamqp.base import Frame
 from pamqp.commands import Channel, Connection
 
+from amqp_server.management.perf.errors import LoadError, unexpected
 from amqp_server.wire.frames import METHOD, OVERHEAD, PAYLOAD_AT, PROTOCOL_HEADER
 from amqp_server.wire.methods import decode_arguments, encode_method, method_name
 from amqp_server.wire.output import Output
 from amqp_server.wire.tables import Table, to_bytes
-from management.perf.errors import LoadError, unexpected
 
 _FRAME_MAX = 131_072
 _READ_BYTES = 256 * 1024

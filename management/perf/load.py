@@ -14,13 +14,13 @@ from contextlib import contextmanager, suppress
 
 from pamqp.commands import Basic, Confirm, Tx
 
+from amqp_server.management.perf.errors import LoadError
+from amqp_server.management.perf.link import Link, Target
+from amqp_server.management.perf.report import SECOND_NS, Mark, Report, Watch
+from amqp_server.management.perf.topology import Topology
+from amqp_server.management.perf.traffic import CHECKSUM_MASK, Producer, Tally, Traffic
+from amqp_server.management.perf.workload import Workload
 from amqp_server.wire.tables import NO_ARGUMENTS
-from management.perf.errors import LoadError
-from management.perf.link import Link, Target
-from management.perf.report import SECOND_NS, Mark, Report, Watch
-from management.perf.topology import Topology
-from management.perf.traffic import CHECKSUM_MASK, Producer, Tally, Traffic
-from management.perf.workload import Workload
 
 
 class _Client:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from management.perf.errors import LoadError
-from management.perf.traffic import Tally
-from management.perf.workload import Workload
+from amqp_server.management.perf.errors import LoadError
+from amqp_server.management.perf.traffic import Tally
+from amqp_server.management.perf.workload import Workload
 
 SECOND_NS = 1_000_000_000
 _SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "p99.9": 0.999, "max": 1.0}

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from pamqp.commands import Basic, Exchange, Queue
 from pamqp.header import ContentHeader
 
+from amqp_server.management.perf.link import Link
+from amqp_server.management.perf.traffic import STAMP_BYTES
+from amqp_server.management.perf.workload import Workload
 from amqp_server.wire.frames import BODY, HEADER, METHOD, OVERHEAD, PAYLOAD_AT
 from amqp_server.wire.methods import encode_method
 from amqp_server.wire.output import Output
 from amqp_server.wire.tables import Table
-from management.perf.link import Link
-from management.perf.traffic import STAMP_BYTES
-from management.perf.workload import Workload
 
 _OWN_ID = "<the message id>"  # as wide as the number that takes its place
 

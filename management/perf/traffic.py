@@ -6,15 +6,17 @@ Messages are numbered from 1, over all producers. The consumers add up the squar
 that they see, so a lost message shows even if another came twice.
 """
 
+# Compiled with mypyc.
+
 from __future__ import annotations
 
 from typing import Final
 
 from librt.strings import read_u16_be, read_u32_be, read_u64_be
 
+from amqp_server.management.perf.errors import LoadError, unexpected
 from amqp_server.wire.frames import ACK, BODY, DELIVER, END, HEADER, METHOD, NACK, OVERHEAD
 from amqp_server.wire.output import Output
-from management.perf.errors import LoadError, unexpected
 
 STAMP_BYTES: Final = 16
 CHECKSUM_MASK: Final = 0x0FFF_FFFF_FFFF_FFFF

@@ -2,14 +2,14 @@
 
 from itertools import islice
 
+from amqp_server.management.test_controls.time_travel import MovableTime
+from amqp_server.persistence.browsing import ready_in_line
+from amqp_server.persistence.message import Message
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import not_found
 from amqp_server.wire.frames import exchange_of, routing_key_of
 from amqp_server.wire.properties import Properties
 from amqp_server.wire.tables import to_text
-from management.test_controls.time_travel import MovableTime
-from persistence.browsing import ready_in_line
-from persistence.message import Message
 
 _CATCH_UP_TURNS = 64  # enough to empty a full socket, and an end if clients never pause
 

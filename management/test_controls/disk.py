@@ -4,7 +4,7 @@ What a killed process has written stays in the system's cache, so only a power c
 difference, and a test broker's data doesn't outlive one anyway.
 """
 
-from persistence.disk import Directory, File
+from amqp_server.persistence.disk import Directory, File
 
 
 class _UnsyncedFile:

@@ -16,16 +16,16 @@ from typing import Any, NoReturn
 
 import trio
 
-from amqp_server.server.heap import tune_garbage_collector
+from amqp_server.management.api.listening import HttpListeners, running
+from amqp_server.management.cli.serve import set_up_logging
+from amqp_server.management.test_controls.controls import Controls
+from amqp_server.management.test_controls.disk import UnsyncedDirectory
+from amqp_server.management.test_controls.time_travel import MovableTime
 from amqp_server.server.listeners import open_ports
 from amqp_server.server.node import Node
+from amqp_server.server.resources.heap import tune_garbage_collector
 from amqp_server.server.settings import Settings
 from amqp_server.wire.errors import AmqpError
-from management.api.listening import HttpListeners, running
-from management.cli.serve import set_up_logging
-from management.test_controls.controls import Controls
-from management.test_controls.disk import UnsyncedDirectory
-from management.test_controls.time_travel import MovableTime
 
 _WATCH_S = 0.1
 
@@ -42,7 +42,7 @@ def _watch_owner(pid: int) -> None:
     _vanish()
 
 
-class Channel:
+class ControlPipe:
     def __init__(self) -> None:
         self._connection: Connection[Any, Any] = Connection(0)
 
@@ -58,7 +58,7 @@ class Channel:
             self._connection.send((complaint, result))
 
 
-async def _obey(channel: Channel, controls: Controls) -> str:
+async def _obey(channel: ControlPipe, controls: Controls) -> str:
     """Carry out requests until one ends the node, and return that one."""
     while True:
         name, *arguments = await channel.receive()
@@ -77,7 +77,7 @@ async def _obey(channel: Channel, controls: Controls) -> str:
             channel.answer(result)
 
 
-async def _run_node(channel: Channel, settings: Settings, skipped_ms: int) -> str:
+async def _run_node(channel: ControlPipe, settings: Settings, skipped_ms: int) -> str:
     movable = MovableTime(skipped_ms)
     settings.data_dir.mkdir(exist_ok=True)
     disk, ports = UnsyncedDirectory(settings.data_dir), open_ports(settings)
@@ -92,7 +92,7 @@ async def _run_node(channel: Channel, settings: Settings, skipped_ms: int) -> st
 
 
 async def _main() -> None:
-    channel = Channel()
+    channel = ControlPipe()
     owner, port, http_port, skipped_ms = await channel.receive()
     threading.Thread(target=_watch_owner, args=[owner], daemon=True).start()
     settings = Settings(
@@ -110,7 +110,7 @@ async def _main() -> None:
     channel.answer()
 
 
-if __name__ == "__main__":
+def main() -> None:
     set_up_logging("info")
     tune_garbage_collector()
     trio.run(_main)

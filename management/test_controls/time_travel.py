@@ -3,8 +3,8 @@
 import time
 from itertools import takewhile
 
-from amqp_server.broker.scheduler import Scheduler
-from amqp_server.server.clock import Clock
+from amqp_server.runtime.clock import Clock
+from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.server.node import Node
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from management.api.app import ENDPOINTS
+from amqp_server.management.api.app import ENDPOINTS
 
 pytestmark = pytest.mark.difference("includes endpoints that RabbitMQ lacks")
 

@@ -12,8 +12,8 @@ import pika
 import pytest
 from click.testing import CliRunner
 
-from management.cli.connecting import URL_VARIABLE
-from management.cli.main import main
+from amqp_server.management.cli.connecting import URL_VARIABLE
+from amqp_server.management.cli.main import main
 from support.amqp import unique_name
 from support.api import Api
 from support.process import COMMAND

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from management.cli.main import COMMANDS, main
+from amqp_server.management.cli.main import COMMANDS, main
 from support.waiting import wait_until
 
 

@@ -9,14 +9,14 @@ from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove
 
 from amqp_server.broker.salvage import check_definitions
-from amqp_server.cluster.copies import PUT, REMOVE, ROLES, Copy, Recorder
-from amqp_server.cluster.differences import CopyDifferences
-from persistence.copying import reclaim
-from persistence.due import due_messages
-from persistence.invariants import check_store
-from persistence.message import NEVER
-from persistence.page import GONE
-from persistence.recovery import open_store
+from amqp_server.cluster.replication.copies import PUT, REMOVE, ROLES, Copy, Recorder
+from amqp_server.cluster.replication.differences import CopyDifferences
+from amqp_server.persistence.copying import reclaim
+from amqp_server.persistence.due import due_messages
+from amqp_server.persistence.invariants import check_store
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.page import GONE
+from amqp_server.persistence.recovery import open_store
 
 
 class Held(NamedTuple):

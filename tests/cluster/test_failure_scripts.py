@@ -7,7 +7,7 @@ import pytest
 from cluster.simulation.world import QUORUM, World, mirrored
 
 from amqp_server.cluster.placement import Suspect, evidently_gone
-from amqp_server.cluster.replication import GRACE_TICKS, STALL_TICKS, STRANDED_TICKS
+from amqp_server.cluster.replication.replication import GRACE_TICKS, STALL_TICKS, STRANDED_TICKS
 
 
 def holds(node, message):

@@ -157,5 +157,5 @@ def test_a_single_node_says_so_and_loads_nothing_of_the_cluster(start_broker):
     broker = start_broker(env={"PYTHONPROFILEIMPORTTIME": "1"})
     for words in ["status"], ["drain", "n1"], ["forget", "n1"]:
         assert "cluster" in run("cluster", *words, "--url", broker.http_url, code=1)
-    assert "management.api.leaders" in broker.log
+    assert "amqp_server.management.api.leaders" in broker.log
     assert "amqp_server.cluster" not in broker.log

@@ -9,7 +9,8 @@ import pytest
 from cluster.simulation.history import History
 from cluster.simulation.ledger import Broken
 
-from amqp_server.cluster import placement, replication
+from amqp_server.cluster import placement
+from amqp_server.cluster.replication import replication
 
 HISTORIES = int(os.environ.get("HISTORIES", 300))
 

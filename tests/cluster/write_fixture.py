@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 from cluster.conftest import ThreeNodes
 
-from persistence.recovery import FORMAT_VERSION
+from amqp_server.persistence.recovery import FORMAT_VERSION
 from support.amqp import QUORUM, get, publish
 from support.operating import connect, wait_for_queue
 from support.waiting import wait_until

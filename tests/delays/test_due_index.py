@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from persistence.checkpoint import Checkpoint, close_store
-from persistence.disk import Directory
-from persistence.due import due_messages
-from persistence.message import NEVER, Message
-from persistence.recovery import open_store
+from amqp_server.persistence.checkpoint import Checkpoint, close_store
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.due import due_messages
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.recovery import open_store
 
 BODY = bytes(300)
 

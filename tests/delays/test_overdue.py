@@ -7,9 +7,9 @@ from contextlib import closing
 import pika
 import pytest
 
-from persistence import checkpoint
-from persistence.disk import Directory
-from persistence.recovery import open_store
+from amqp_server.persistence import checkpoint
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.recovery import open_store
 from support.faulty_disk import ALL, FaultyDisk
 from support.operating import connect
 from support.process import BrokerProcess

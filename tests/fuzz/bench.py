@@ -4,10 +4,10 @@ from storage.simulation.disk import SimulatedDisk
 
 from amqp_server.broker.restore import restore_broker
 from amqp_server.broker.salvage import check_definitions
-from persistence.invariants import check_store
-from persistence.journal_files import JournalWriter
-from persistence.recovery import open_store
-from persistence.snapshot import Snapshot, write_snapshot
+from amqp_server.persistence.invariants import check_store
+from amqp_server.persistence.journal_files import JournalWriter
+from amqp_server.persistence.recovery import open_store
+from amqp_server.persistence.snapshot import Snapshot, write_snapshot
 
 EMPTY = Snapshot(1, 1, 1, 1, {}, [])  # with a fixed salt, an input means the same in every run
 

@@ -4,10 +4,10 @@ import json
 
 from fuzz.bench import Bench
 
+from amqp_server.management.definitions.fields import parse_object
+from amqp_server.management.definitions.importing import Plan
+from amqp_server.management.definitions.writing import export
 from amqp_server.wire.errors import AmqpError
-from management.definitions.fields import parse_object
-from management.definitions.importing import Plan
-from management.definitions.writing import export
 
 
 def _exported(bench):

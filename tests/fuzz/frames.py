@@ -7,9 +7,9 @@ payload, which are framed here and sent after a login, so that mutations get pas
 from fuzz.bench import Bench
 from pika import spec
 
-from amqp_server.broker.logins import Logins
-from amqp_server.protocol.connection import Connection
-from amqp_server.protocol.peer import Peer
+from amqp_server.broker.auth.logins import Logins
+from amqp_server.frontends.amqp091.client_info import ClientInfo
+from amqp_server.frontends.amqp091.connection import Connection
 from support.raw import BODY, HEADER, METHOD, PROTOCOL_HEADER, frame, method_frame, method_payload
 
 SEPARATOR = b"\xfe\xfd"
@@ -31,7 +31,7 @@ def framed(data):
 
 def connect(bench):
     logins = Logins(bench.broker.users, lambda _, done: done(False))  # no slow hash can match
-    return Connection(bench.broker, logins, Peer("127.0.0.1", 1, "::1", 2), 0, lambda: None)
+    return Connection(bench.broker, logins, ClientInfo("127.0.0.1", 1, "::1", 2), 0, lambda: None)
 
 
 def converse(bench, chunks):

@@ -7,7 +7,7 @@ from fuzz.frames import LOGIN, converse, framed, pieces
 from pika import spec
 from storage.simulation.disk import SimulatedDisk
 
-from persistence.errors import StorageError
+from amqp_server.persistence.errors import StorageError
 
 BODIES = [b"message %d" % number for number in range(6)]
 

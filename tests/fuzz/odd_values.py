@@ -9,9 +9,9 @@ from urllib.parse import quote
 import msgpack
 from pamqp import commands
 
-from amqp_server.broker.queue_arguments import ARGUMENTS
+from amqp_server.broker.queues.arguments import ARGUMENTS
+from amqp_server.management.api.app import ENDPOINTS
 from amqp_server.wire.properties import NAMES
-from management.api.app import ENDPOINTS
 from support.raw import BODY, HEADER, METHOD, frame, long_string, short_string
 
 _QUEUES = ["q", "r", "d"]

@@ -7,17 +7,17 @@ from unittest import mock
 import pytest
 from fuzz import definitions, frames, journal, tables
 from fuzz.bench import EMPTY, Bench
-from hypothesis import given, settings
+from hypothesis import resolved, settings
 from hypothesis import strategies as st
 from storage.simulation.disk import SimulatedDisk
 
-from amqp_server.broker.answers import Answer
-from amqp_server.protocol.connection import CLOSING, OPEN
+from amqp_server.frontends.amqp091.connection import CLOSING, OPEN
+from amqp_server.management.definitions.fields import parse_object
+from amqp_server.management.definitions.importing import Plan
+from amqp_server.persistence.journal_scan import JournalScan
+from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import not_allowed
 from amqp_server.wire.tables import Table
-from management.definitions.fields import parse_object
-from management.definitions.importing import Plan
-from persistence.journal_scan import JournalScan
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5)
@@ -44,13 +44,13 @@ def mutations(draw, seeds):
 
 @pytest.mark.parametrize("target", [frames, tables, journal, definitions], ids=lambda t: t.__name__)
 @SEEDED
-@given(st.data())
+@resolved(st.data())
 def test_a_mutated_input_is_handled_or_refused(target, data):
     target.check(data.draw(mutations(target.SEEDS)))
 
 
 @SEEDED
-@given(st.data())
+@resolved(st.data())
 def test_frames_in_any_order_are_handled_or_refused(data):
     pieces = data.draw(st.sampled_from(frames.SEEDS[:-1])).split(frames.SEPARATOR)
     for _ in range(3):
@@ -59,7 +59,7 @@ def test_frames_in_any_order_are_handled_or_refused(data):
 
 
 @SEEDED
-@given(st.data())
+@resolved(st.data())
 def test_definitions_with_any_value_anywhere_are_applied_or_refused(data):
     document = copy.deepcopy(definitions.DOCUMENT)
     holder = data.draw(st.sampled_from([items[0] for items in document.values()]))
@@ -72,14 +72,14 @@ def test_definitions_with_any_value_anywhere_are_applied_or_refused(data):
 
 
 @SEEDED
-@given(mutations(journal.SEEDS), st.integers(1, 600))
+@resolved(mutations(journal.SEEDS), st.integers(1, 600))
 def test_a_journal_reads_the_same_through_a_window_of_any_size(data, window_bytes):
     def scanned():
         scan = JournalScan(SimulatedDisk({"journal-00000001": data}), EMPTY)
         return list(scan.batches()), scan.torn, scan.damaged
 
     whole = scanned()
-    with mock.patch("persistence.journal_scan.WINDOW_BYTES", window_bytes):
+    with mock.patch("amqp_server.persistence.journal_scan.WINDOW_BYTES", window_bytes):
         assert scanned() == whole
 
 
@@ -93,7 +93,7 @@ def test_the_seeds_are_valid_so_that_mutations_start_from_deep_inside(caplog):
 
 
 def test_a_connection_error_that_comes_while_a_channel_waits_ends_only_that_connection():
-    bench, answer = Bench(), Answer()
+    bench, answer = Bench(), Future()
     waiting, other = frames.connect(bench), frames.connect(bench)
     for connection in waiting, other:
         connection.receive(frames.LOGIN)

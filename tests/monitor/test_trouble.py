@@ -2,8 +2,8 @@
 
 import pytest
 
-from management.monitor.model import Record, Suspects, Vitals, drain_time_s
-from management.monitor.trouble import Detector, broker_trouble
+from amqp_server.management.monitor.model import Record, Suspects, Vitals, drain_time_s
+from amqp_server.management.monitor.trouble import Detector, broker_trouble
 
 
 def queue(messages=0, consumers=0, unacked=0, rates=None, **totals):

@@ -1,6 +1,6 @@
 """Figures must fit their columns, or their last digits would be cut off."""
 
-from management.monitor import words
+from amqp_server.management.monitor import words
 
 
 def test_a_figure_of_any_size_takes_six_characters_at_most():

@@ -8,13 +8,13 @@ from contextlib import closing
 import pytest
 import trustme
 
+from amqp_server.management.perf.errors import LoadError
+from amqp_server.management.perf.link import Target
+from amqp_server.management.perf.load import prepared
+from amqp_server.management.perf.report import percentiles
+from amqp_server.management.perf.traffic import Producer, Tally
+from amqp_server.management.perf.workload import Workload
 from amqp_server.wire.output import Output
-from management.perf.errors import LoadError
-from management.perf.link import Target
-from management.perf.load import prepared
-from management.perf.report import percentiles
-from management.perf.traffic import Producer, Tally
-from management.perf.workload import Workload
 from support.api import Api
 from support.load import LoadClient
 from support.process import COMMAND

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from pika import spec
 
-from amqp_server.server.cgroups import available_memory_bytes
+from amqp_server.server.resources.cgroups import available_memory_bytes
 from support.api import Api
 from support.load import MB, PERSISTENT, message_frames, resident_bytes
 from support.raw import BODY, HEARTBEAT, frame, header_frame, method_frame, publish_frame

@@ -2,11 +2,11 @@ import pika
 import pytest
 from pika.exceptions import ProbableAuthenticationError
 
-from amqp_server.broker.logins import Logins
-from amqp_server.broker.passwords import hash_password
+from amqp_server.broker.auth.logins import Logins
+from amqp_server.broker.auth.passwords import hash_password
 from amqp_server.broker.restore import restore_broker
-from persistence.disk import Directory
-from persistence.recovery import open_store
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.recovery import open_store
 
 FIRST_USER = {"AMQP_SERVER_DEFAULT_USER": "app", "AMQP_SERVER_DEFAULT_PASSWORD": "hunter2-right"}
 

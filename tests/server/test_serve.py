@@ -9,7 +9,7 @@ import pika
 import pytest
 from pika import spec
 
-from amqp_server.broker import queue
+from amqp_server.broker.queues import queue
 from support.load import LoadClient, message_frames
 from support.process import COMMAND, BrokerProcess
 from support.raw import RawClient

@@ -6,9 +6,9 @@ import pytest
 
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.restore import restore_broker
-from persistence.checkpoint import close_store
-from persistence.disk import Directory
-from persistence.recovery import open_store
+from amqp_server.persistence.checkpoint import close_store
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.recovery import open_store
 from support.amqp import channel_error, drain_bodies, numbered, publish
 from support.api import Api
 from support.operating import connect

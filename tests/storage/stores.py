@@ -1,8 +1,8 @@
 """Short ways to drive a store without a broker."""
 
-from persistence.checkpoint import Checkpoint
-from persistence.journal_files import JournalWriter
-from persistence.message import NEVER, Message
+from amqp_server.persistence.checkpoint import Checkpoint
+from amqp_server.persistence.journal_files import JournalWriter
+from amqp_server.persistence.message import NEVER, Message
 
 
 class Writer:

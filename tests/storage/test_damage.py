@@ -9,11 +9,11 @@ from storage.stores import Writer, put, take_all
 
 from amqp_server.broker.restore import restore_broker
 from amqp_server.broker.salvage import LOST_AND_FOUND, salvage
-from persistence.errors import DamagedData
-from persistence.inspection import Inspection
-from persistence.journal_scan import JournalScan
-from persistence.recovery import open_store
-from persistence.snapshot import read_snapshot
+from amqp_server.persistence.errors import DamagedData
+from amqp_server.persistence.inspection import Inspection
+from amqp_server.persistence.journal_scan import JournalScan
+from amqp_server.persistence.recovery import open_store
+from amqp_server.persistence.snapshot import read_snapshot
 
 BODIES = [b"message %02d" % number for number in range(12)]
 JOURNAL, PAGES = "journal-00000002", "pages-00000001"

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, take_all
 
-from management.cli.main import main
-from persistence.backup import back_up
-from persistence.errors import StorageError
-from persistence.recovery import open_store
+from amqp_server.management.cli.main import main
+from amqp_server.persistence.backup import back_up
+from amqp_server.persistence.errors import StorageError
+from amqp_server.persistence.recovery import open_store
 from support.amqp import count, drain_bodies, publish
 from support.process import COMMAND
 from support.waiting import wait_until

@@ -9,8 +9,8 @@ from pika import spec
 from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove, take_all
 
-from persistence.message import Message
-from persistence.recovery import open_store
+from amqp_server.persistence.message import Message
+from amqp_server.persistence.recovery import open_store
 from support.raw import method_frame
 
 FILE_BYTES = 200_000

@@ -6,7 +6,7 @@ import pika
 import pytest
 from storage.write_fixture import FIXTURES
 
-from persistence.recovery import FORMAT_VERSION
+from amqp_server.persistence.recovery import FORMAT_VERSION
 from support.amqp import drain, get, publish, queue_exists
 from support.process import BrokerProcess
 

@@ -9,11 +9,11 @@ from storage.stores import Writer, put
 from storage.test_data_commands import contents, data
 
 from amqp_server.broker.salvage import check_definitions
-from persistence.checkpoint import close_store
-from persistence.disk import Directory
-from persistence.invariants import check_store
-from persistence.page import GONE, OUT, READY
-from persistence.recovery import open_store
+from amqp_server.persistence.checkpoint import close_store
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.invariants import check_store
+from amqp_server.persistence.page import GONE, OUT, READY
+from amqp_server.persistence.recovery import open_store
 from support.amqp import count, drain_bodies, get, publish
 
 

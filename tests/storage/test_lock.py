@@ -11,9 +11,9 @@ from contextlib import closing, contextmanager
 import pytest
 from storage.test_data_commands import contents, data
 
-from persistence.disk import Directory
-from persistence.errors import StorageError
-from persistence.recovery import open_store
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.errors import StorageError
+from amqp_server.persistence.recovery import open_store
 
 RIVALS = pytest.mark.parametrize("name", ["lock", "."], ids=["another host", "an earlier release"])
 

@@ -7,11 +7,11 @@ import pytest
 from storage.simulation.disk import SimulatedDisk
 from storage.stores import Writer, put, remove
 
-from persistence.checkpoint import close_store
-from persistence.due import due_messages
-from persistence.invariants import check_store
-from persistence.message import NEVER
-from persistence.recovery import open_store
+from amqp_server.persistence.checkpoint import close_store
+from amqp_server.persistence.due import due_messages
+from amqp_server.persistence.invariants import check_store
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.recovery import open_store
 
 
 @dataclass

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from storage.stores import Writer, put, take_all
 
-from persistence.disk import Directory
-from persistence.packing import LARGE_BYTES, PartPacker
-from persistence.recovery import open_store
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.packing import LARGE_BYTES, PartPacker
+from amqp_server.persistence.recovery import open_store
 
 LARGE = b"." * (LARGE_BYTES + 1)
 ITEMS = st.none() | st.integers(0, 1 << 40) | st.binary(max_size=5) | st.just(LARGE)

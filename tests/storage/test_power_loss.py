@@ -11,10 +11,10 @@ from storage.simulation.disk import SimulatedDisk, SimulatedFile
 from storage.simulation.ledger import Broken
 from storage.simulation.run import Simulation
 
+from amqp_server.persistence import records
+from amqp_server.persistence.journal_files import frame_batch
+from amqp_server.persistence.snapshot import read_snapshot
 from amqp_server.server import storage
-from persistence import records
-from persistence.journal_files import frame_batch
-from persistence.snapshot import read_snapshot
 
 
 @pytest.mark.timeout(1800)

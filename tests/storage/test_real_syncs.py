@@ -14,7 +14,7 @@ from storage.simulation.node import recover
 from storage.simulation.run import drain
 from storage.system_calls import NO_DATA, Replica, Trace
 
-from persistence.errors import StorageError
+from amqp_server.persistence.errors import StorageError
 from support import operating
 from support.amqp import publish
 from support.process import BrokerProcess

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pika
 
-from persistence.recovery import FORMAT_VERSION
+from amqp_server.persistence.recovery import FORMAT_VERSION
 from support.amqp import QUORUM, get, publish
 from support.api import Api
 from support.process import BrokerProcess

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support.ports import reserved_ports
 
-COMMAND = [sys.executable, "-P", "-m", "management"]
+COMMAND = [sys.executable, "-P", "-m", "amqp_server"]
 
 
 class BrokerProcess:

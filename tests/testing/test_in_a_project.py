@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -46,36 +46,14 @@ def test_the_example_passes_under_xdist_in_a_project_with_our_package_names(tmp_
     assert "4 passed" in run_python(*PYTEST, "-p", "xdist", "-n", "2", **misleading)
 
 
-def test_packages_installed_in_editable_mode_are_not_hidden_by_ours(tmp_path, run_python):
-    for name in CLASHING:
-        (tmp_path / "src" / name).mkdir(parents=True)
-        (tmp_path / "src" / name / "__init__.py").write_text("IS_THEIRS = True")
-    (tmp_path / "conftest.py").write_text(
-        "import os, sys, amqp_server\n"
-        "sys.path.append(os.path.dirname(amqp_server.__path__[0]))  # as site-packages is\n"
-        "sys.path.append(os.path.abspath('src'))  # as a .pth file does\n"
-    )
-    (tmp_path / "test_theirs.py").write_text(THEIR_TEST)
-    assert "1 passed" in run_python(*PYTEST)
-
-
 def test_the_manual_quotes_the_example():
     quoted = (ROOT / "docs/testing.md").read_text().split("```python\n")[1].split("```")[0]
     assert quoted in (ROOT / "examples/test_orders.py").read_text()
 
 
-def test_it_starts_when_another_package_was_installed_over_ours(tmp_path, run_python):
-    site = tmp_path / "site"
-    for name in ("amqp_server", *CLASHING):
-        shutil.copytree(find_spec(name).submodule_search_locations[0], site / name)
-    for name in CLASHING:
-        (site / name / "__init__.py").write_text("raise RuntimeError('needs their settings')")
-    script = (
-        "import psutil, amqp_server.testing as testing\n"
-        "with testing.Broker() as broker:\n"
-        "    print('started by', psutil.Process(broker.pid).cmdline()[2])\n"
-    )
-    assert f"started by {site}" in run_python("-c", script, PYTHONPATH=str(site))
+def test_we_install_one_top_level_package():
+    ours = [name for name, owners in packages_distributions().items() if "amqp-server" in owners]
+    assert ours == ["amqp_server"]
 
 
 def test_unused_it_loads_only_the_plugin_and_a_failed_test_shows_the_log(tmp_path, run_python):

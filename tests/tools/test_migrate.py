@@ -10,10 +10,10 @@ import pytest
 from cli.conftest import Cli
 from tools.manual import DOCS, run_examples
 
+from amqp_server.management.cli.backlogs import fetched
+from amqp_server.management.cli.draining import opened
+from amqp_server.management.client import ApiClient
 from amqp_server.wire.properties import Properties
-from management.cli.backlogs import fetched
-from management.cli.draining import opened
-from management.client import ApiClient
 from support.amqp import (
     QUORUM,
     count,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from management.payloads import payload_lines
+from amqp_server.management.payloads import payload_lines
 from support.amqp import Consumer, drain, get, numbered, publish, round_trip
 
 

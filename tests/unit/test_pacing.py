@@ -1,4 +1,4 @@
-from amqp_server.server.pacing import PERIOD_S, Pace
+from amqp_server.runtime.pacing import PERIOD_S, Pace
 
 
 def share_paced(gap_s, size_bytes=300, window=None):

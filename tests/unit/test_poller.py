@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from amqp_server.server.poller import READ, WRITE, PortablePoller, make_poller
+from amqp_server.runtime.poller import READ, WRITE, PortablePoller, make_poller
 
 
 @pytest.mark.parametrize("make", [make_poller, PortablePoller])

@@ -3,9 +3,9 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from exchanges.base import Content, Rule
-from exchanges.consistent_hash import ConsistentHashRouter
-from exchanges.topic import TopicRouter
+from amqp_server.exchanges.base import Content, Rule
+from amqp_server.exchanges.consistent_hash import ConsistentHashRouter
+from amqp_server.exchanges.topic import TopicRouter
 
 
 def dotted(*words):

@@ -5,11 +5,11 @@ import trio
 import trio.testing
 from pika import spec
 
-from amqp_server.server.clock import Clock
+from amqp_server.persistence.disk import Directory
+from amqp_server.runtime.clock import Clock
 from amqp_server.server.listeners import open_ports
 from amqp_server.server.node import Node
 from amqp_server.server.settings import Settings
-from persistence.disk import Directory
 from support.raw import HEARTBEAT, RawClient, frame
 
 

@@ -2,16 +2,16 @@ import random
 
 import pytest
 
-from amqp_server.broker.consumers import Delivery
+from amqp_server.broker.queues.consumers import Delivery
 from amqp_server.broker.restore import restore_broker
 from amqp_server.broker.session import Session
 from amqp_server.broker.topology import declare_queue
-from amqp_server.protocol.unacked import Unacked
+from amqp_server.frontends.amqp091.unacked import Unacked
+from amqp_server.persistence.disk import Directory
+from amqp_server.persistence.message import Message
+from amqp_server.persistence.recovery import open_store
 from amqp_server.wire.errors import ChannelError
 from amqp_server.wire.tables import NO_ARGUMENTS
-from persistence.disk import Directory
-from persistence.message import Message
-from persistence.recovery import open_store
 
 
 @pytest.fixture

@@ -7,17 +7,17 @@ from urllib.parse import quote, unquote
 from starlette.responses import Response
 
 from amqp_server.broker import topology
-from amqp_server.broker.destination import Binding, Destination
-from amqp_server.broker.exchange import Exchange
-from amqp_server.broker.queue import Queue
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import Binding, Destination
+from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.management.api.answers import in_order, listing
+from amqp_server.management.api.call import Call, Routes
+from amqp_server.management.api.errors import not_found
+from amqp_server.management.api.routes.exchanges import named_exchange
+from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.writing import binding_json
 from amqp_server.wire.tables import NO_ARGUMENTS
-from management.api.answers import in_order, listing
-from management.api.call import Call, Routes
-from management.api.errors import not_found
-from management.api.routes.exchanges import named_exchange
-from management.api.routes.queues import named_queue
-from management.definitions.fields import Json
-from management.definitions.writing import binding_json
 
 routes = Routes()
 

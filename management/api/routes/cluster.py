@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from management.api.call import ADMINISTRATOR, Call, Routes
-from management.api.errors import bad_request, not_found, unavailable
-from management.api.leaders import queue_reference
-from management.api.peers import cluster_of, linked_peers
-from management.definitions.fields import Json
+from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes
+from amqp_server.management.api.errors import bad_request, not_found, unavailable
+from amqp_server.management.api.leaders import queue_reference
+from amqp_server.management.api.peers import cluster_of, linked_peers
+from amqp_server.management.definitions.fields import Json
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
-    from amqp_server.cluster.peers import Peer
-    from amqp_server.cluster.queue import ClusterQueue
+    from amqp_server.cluster.links.peers import Peer
+    from amqp_server.cluster.queues.queue import ClusterQueue
 
 routes = Routes(ADMINISTRATOR)
 

@@ -7,15 +7,20 @@ from typing import Any
 
 from starlette.responses import Response
 
-from amqp_server.protocol.channel import Channel
-from amqp_server.protocol.connection import Connection
-from management.api.answers import keeping, list_rows, listing, paced
-from management.api.call import ADMINISTRATOR, MONITORING, Call, Role, Routes, find
-from management.api.errors import not_authorised
-from management.api.peers import ask, ask_each, ask_others, linked_peers, shared
-from management.api.routes.queues import consumer_rows
-from management.api.views import channel_name, channel_view, connection_view, consumer_view
-from management.definitions.fields import Json
+from amqp_server.frontends.amqp091.channel import Channel
+from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.management.api.answers import keeping, list_rows, listing, paced
+from amqp_server.management.api.call import ADMINISTRATOR, MONITORING, Call, Role, Routes, find
+from amqp_server.management.api.errors import not_authorised
+from amqp_server.management.api.peers import ask, ask_each, ask_others, linked_peers, shared
+from amqp_server.management.api.routes.queues import consumer_rows
+from amqp_server.management.api.views import (
+    channel_name,
+    channel_view,
+    connection_view,
+    consumer_view,
+)
+from amqp_server.management.definitions.fields import Json
 
 routes = Routes()
 
@@ -59,7 +64,7 @@ def _path_name(call: Call) -> str | None:
     return call.path.get("connection") if channel is None else channel.rpartition(" (")[0]
 
 
-@shared
+@shared("connections has")
 async def _has(call: Call, _: None) -> bool:
     name = _path_name(call)
     return any(each.peer.name == name for each in call.node.connections())
@@ -80,12 +85,12 @@ def _things(call: Call, kind: str) -> dict[str, Callable[[], Json]]:
     return {channel_name(each): partial(channel_view, rates, each) for each in channels}
 
 
-@shared
+@shared("connections names")
 async def _names(call: Call, kind: str) -> list[str]:
     return list(_things(call, kind))
 
 
-@shared
+@shared("connections rows")
 async def _rows(call: Call, question: list[Any]) -> Json:
     things, cut = _things(call, question[0]), keeping(question[2])
     return dict(await paced(things.keys() & question[1], lambda name: (name, cut(things[name]()))))
@@ -122,7 +127,7 @@ def get_connection(call: Call) -> Json:
     return connection_view(call.rates, _selected(call)[0])
 
 
-@shared
+@shared("connections close")
 async def _close(call: Call, reason: str) -> None:
     connections = _selected(call)
     if not all(_is_allowed(call, each, ADMINISTRATOR) for each in connections):

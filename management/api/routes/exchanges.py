@@ -5,14 +5,14 @@ from collections.abc import Callable
 from starlette.responses import Response
 
 from amqp_server.broker import topology
-from amqp_server.broker.exchange import Exchange
-from management.api.answers import encode, in_order, listing, paced
-from management.api.call import Call, Routes, find, stored
-from management.api.leaders import copies_view, is_led_here
-from management.api.peers import ask_others, cluster_of, gather, shared, summed
-from management.api.views import exchange_figures, exchange_view
-from management.definitions.fields import Json
-from management.definitions.reading import read_exchange
+from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.management.api.answers import encode, in_order, listing, paced
+from amqp_server.management.api.call import Call, Routes, find, stored
+from amqp_server.management.api.leaders import copies_view, is_led_here
+from amqp_server.management.api.peers import ask_others, cluster_of, gather, shared, summed
+from amqp_server.management.api.views import exchange_figures, exchange_view
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.reading import read_exchange
 
 routes = Routes()
 
@@ -35,13 +35,13 @@ def _key(exchange: Exchange) -> str:
     return encode([exchange.vhost.name, exchange.name])
 
 
-@shared
+@shared("exchanges figures")
 async def _figures(call: Call, _: None) -> Json:
     used = [each for each in _selected(call) if each.publish_in or each.delay is not None]
     return dict(await paced(used, lambda each: (_key(each), exchange_figures(call.rates, each))))
 
 
-@shared
+@shared("exchanges copies_led")
 async def _copies_led(call: Call, _: None) -> Json:
     """Where a delayed exchange's messages are, which only their leader knows."""
     queues = [(each, call.broker.catalog.delay_queue(each)) for each in _selected(call)]

@@ -2,19 +2,19 @@
 
 import heapq
 
-from amqp_server.broker.destination import Binding, Destination
-from amqp_server.broker.explaining import Hop, is_match, queues_reached, trace
-from amqp_server.broker.near_misses import Misses
+from amqp_server.broker.inspect.explain import Hop, is_match, queues_reached, trace
+from amqp_server.broker.inspect.near_misses import Misses
 from amqp_server.broker.publisher import with_copies
+from amqp_server.broker.routing.destination import Binding, Destination
+from amqp_server.management.api.answers import paced
+from amqp_server.management.api.call import Call, Routes
+from amqp_server.management.api.routes.exchanges import named_exchange
+from amqp_server.management.api.routes.messages import read_header
+from amqp_server.management.definitions.fields import Json, plain
+from amqp_server.persistence.message import Message
 from amqp_server.wire.frames import join_address
 from amqp_server.wire.properties import Properties
 from amqp_server.wire.tables import NO_ARGUMENTS
-from management.api.answers import paced
-from management.api.call import Call, Routes
-from management.api.routes.exchanges import named_exchange
-from management.api.routes.messages import read_header
-from management.definitions.fields import Json, plain
-from persistence.message import Message
 
 routes = Routes()
 

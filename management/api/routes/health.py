@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from management.api.answers import json_response
-from management.api.call import Call, Routes, find
-from management.api.errors import CUT_OFF
-from management.api.peers import cluster_of
-from management.api.reading import read_error, storage_trouble
-from management.api.routes.overview import listener_view
-from management.api.views import node_name
-from management.definitions.fields import Fields
+from amqp_server.management.api.answers import json_response
+from amqp_server.management.api.call import Call, Routes, find
+from amqp_server.management.api.errors import CUT_OFF
+from amqp_server.management.api.peers import cluster_of
+from amqp_server.management.api.reading import read_error, storage_trouble
+from amqp_server.management.api.routes.overview import listener_view
+from amqp_server.management.api.views import node_name
+from amqp_server.management.definitions.fields import Fields
 
 routes = Routes()
 

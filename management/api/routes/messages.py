@@ -5,30 +5,30 @@ from contextlib import suppress
 
 from starlette.responses import Response
 
-from amqp_server.broker.access import Access
-from amqp_server.broker.answers import Answer
-from amqp_server.broker.consumers import Delivery
+from amqp_server.broker.auth.access import Access
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.destination import FAILED, REFUSED
 from amqp_server.broker.publisher import Publisher
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.routing import publish_to
-from amqp_server.protocol.handshake import FRAME_MAX
+from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import FAILED, REFUSED
+from amqp_server.broker.routing.routes import publish_to
+from amqp_server.frontends.amqp091.handshake import FRAME_MAX
+from amqp_server.management.api.answers import array_parts, encode, list_rows, long_response, paced
+from amqp_server.management.api.bodies import require_mostly_text
+from amqp_server.management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
+from amqp_server.management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
+from amqp_server.management.api.leaders import find_leader
+from amqp_server.management.api.peers import gather_rows, shared
+from amqp_server.management.api.reading import patiently
+from amqp_server.management.api.routes.exchanges import named_exchange
+from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.definitions.fields import Fields, Json, plain
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.future import Future
 from amqp_server.wire.frames import OVERHEAD, exchange_of, join_address, routing_key_of
 from amqp_server.wire.properties import NAMES, Properties, Summary
 from amqp_server.wire.tables import to_text
-from management.api.answers import array_parts, encode, list_rows, long_response, paced
-from management.api.bodies import require_mostly_text
-from management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
-from management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
-from management.api.leaders import find_leader
-from management.api.peers import gather_rows, shared
-from management.api.reading import patiently
-from management.api.routes.exchanges import named_exchange
-from management.api.routes.queues import named_queue
-from management.definitions.fields import Fields, Json, plain
-from persistence.errors import Unreadable
-from persistence.message import Message
 
 routes = Routes()
 
@@ -53,10 +53,10 @@ def _read_payload(item: Fields) -> bytes:
 
 def read_header(item: Fields, body_bytes: int) -> bytes:
     """As in RabbitMQ, unknown properties are ignored."""
-    given = Fields(item.mapping("properties"))
-    values = {name: given.values[name] for name in NAMES if name in given}
+    resolved = Fields(item.mapping("properties"))
+    values = {name: resolved.values[name] for name in NAMES if name in resolved}
     if "headers" in values:
-        values["headers"] = given.mapping("headers")
+        values["headers"] = resolved.mapping("headers")
     header = Properties.of(values, body_bytes).encode()
     if len(header) + OVERHEAD > FRAME_MAX:
         raise bad_request(f"the properties don't fit in one frame of {FRAME_MAX} bytes")
@@ -75,7 +75,7 @@ async def publish(call: Call) -> Json:
     return {"routed": is_routed}
 
 
-def _publish(call: Call) -> tuple[bool, Answer]:
+def _publish(call: Call) -> tuple[bool, Future]:
     exchange, item = named_exchange(call), call.body()
     body = _read_payload(item)
     if len(body) > call.broker.max_message_bytes:
@@ -160,7 +160,7 @@ def _may_read(call: Call, vhost: str, exchange: str, key: str) -> bool:
     )
 
 
-@shared
+@shared("messages unroutable")
 async def _unroutable(call: Call, _: None) -> list[Json]:
     return [
         {

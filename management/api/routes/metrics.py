@@ -9,12 +9,12 @@ from functools import partial
 from starlette.responses import Response
 
 from amqp_server import __version__
-from amqp_server.broker.queue import Queue
-from management.api.answers import long_response, paced
-from management.api.call import MONITORING, Call, Routes
-from management.api.leaders import is_led_here
-from management.api.peers import cluster_of
-from management.api.routes.overview import (
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.management.api.answers import long_response, paced
+from amqp_server.management.api.call import MONITORING, Call, Routes
+from amqp_server.management.api.leaders import is_led_here
+from amqp_server.management.api.peers import cluster_of
+from amqp_server.management.api.routes.overview import (
     count_down,
     count_led,
     count_short_of_copies,
@@ -22,8 +22,8 @@ from management.api.routes.overview import (
     object_totals,
     summed_measures,
 )
-from management.api.routes.queues import visible_queues
-from management.api.views import cluster_name
+from amqp_server.management.api.routes.queues import visible_queues
+from amqp_server.management.api.views import cluster_name
 
 routes = Routes(MONITORING)
 

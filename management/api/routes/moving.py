@@ -7,22 +7,22 @@ broker keeps nothing for it, and it ends when its caller does.
 import msgpack
 import trio
 
-from amqp_server.broker.answers import Answer
-from amqp_server.broker.destination import FAILED, REFUSED
-from amqp_server.broker.moving import Move
+from amqp_server.broker.inspect.move import Move
+from amqp_server.broker.inspect.scan import Scan
 from amqp_server.broker.publisher import with_copies
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.scanning import Scan
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.destination import FAILED, REFUSED
+from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes
+from amqp_server.management.api.errors import bad_request, unavailable
+from amqp_server.management.api.leaders import find_leader
+from amqp_server.management.api.routes.peeking import within
+from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.definitions.fields import Fields, Json
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import AmqpError, precondition_failed
 from amqp_server.wire.frames import join_address
 from amqp_server.wire.properties import Summary
-from management.api.call import ADMINISTRATOR, Call, Routes
-from management.api.errors import bad_request, unavailable
-from management.api.leaders import find_leader
-from management.api.routes.peeking import within
-from management.api.routes.queues import named_queue
-from management.definitions.fields import Fields, Json
-from persistence.message import Message
 
 routes = Routes()
 
@@ -102,7 +102,7 @@ def _take_in(queue: Queue, item: object) -> int:
     return queue.insist(with_copies(message) if summary.has_copies else message, summary)
 
 
-def _take_all_in(queue: Queue, items: list[object]) -> tuple[Json, Answer]:
+def _take_all_in(queue: Queue, items: list[object]) -> tuple[Json, Future]:
     accepted, outcome, stopped = 0, 0, None
     try:
         for item in items:

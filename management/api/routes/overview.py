@@ -9,19 +9,19 @@ import psutil
 import trio
 from starlette.responses import Response
 
+from amqp_server.exchanges.registry import ROUTERS
+from amqp_server.management.api.answers import in_order, list_rows, paced
+from amqp_server.management.api.call import MONITORING, Call, Routes, find
+from amqp_server.management.api.leaders import cluster_queues, copies_view, is_led_here
+from amqp_server.management.api.peers import cluster_of, gather, shared, summed
+from amqp_server.management.api.rates import DEPTHS
+from amqp_server.management.api.reading import count_damaged, read_error
+from amqp_server.management.api.routes.connections import visible_connections
+from amqp_server.management.api.views import Measures, cluster_name, node_name, with_details
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.writing import RABBITMQ_VERSION, VERSIONS
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import IS_COMPILED
-from exchanges.registry import ROUTERS
-from management.api.answers import in_order, list_rows, paced
-from management.api.call import MONITORING, Call, Routes, find
-from management.api.leaders import cluster_queues, copies_view, is_led_here
-from management.api.peers import cluster_of, gather, shared, summed
-from management.api.rates import DEPTHS
-from management.api.reading import count_damaged, read_error
-from management.api.routes.connections import visible_connections
-from management.api.views import Measures, cluster_name, node_name, with_details
-from management.definitions.fields import Json
-from management.definitions.writing import RABBITMQ_VERSION, VERSIONS
 
 routes = Routes()
 
@@ -93,7 +93,7 @@ def _count_visible_damage(call: Call) -> int:
     )
 
 
-@shared
+@shared("overview share")
 async def _share(call: Call, _: None) -> Json:
     """What this node adds to the overview."""
     measures, totals = summed_measures(call), object_totals(call)
@@ -159,7 +159,7 @@ def _count_descriptors() -> int:
         return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-@shared
+@shared("overview node_view")
 async def node_view(call: Call, _: None = None) -> Json:
     node, alarms = call.node, call.broker.alarms.reasons
     resources, data_dir = node.resources, node.settings.data_dir

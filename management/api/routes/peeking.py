@@ -6,26 +6,26 @@ from itertools import islice
 import trio
 from starlette.responses import Response
 
-from amqp_server.broker.consumers import Delivery
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.scanning import read_if
-from amqp_server.broker.waiting_room import WaitingRoom
-from amqp_server.protocol.channel import Channel
-from management.api.answers import array_parts, encode, long_response
-from management.api.call import LARGE_BODY_BYTES, Call, Routes
-from management.api.errors import bad_request
-from management.api.leaders import find_leader
-from management.api.peers import ask_each, linked_peers, shared
-from management.api.reading import patiently
-from management.api.routes.exchanges import named_exchange
-from management.api.routes.messages import message_view
-from management.api.routes.queues import named_queue
-from management.api.views import channel_name
-from management.definitions.fields import Fields, Json
-from persistence.backlog import Backlog
-from persistence.browsing import ready_in_line
-from persistence.message import NEVER, Message
-from persistence.page import OUT, READY
+from amqp_server.broker.inspect.scan import read_if
+from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.waiting_room import WaitingRoom
+from amqp_server.frontends.amqp091.channel import Channel
+from amqp_server.management.api.answers import array_parts, encode, long_response
+from amqp_server.management.api.call import LARGE_BODY_BYTES, Call, Routes
+from amqp_server.management.api.errors import bad_request
+from amqp_server.management.api.leaders import find_leader
+from amqp_server.management.api.peers import ask_each, linked_peers, shared
+from amqp_server.management.api.reading import patiently
+from amqp_server.management.api.routes.exchanges import named_exchange
+from amqp_server.management.api.routes.messages import message_view
+from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.api.views import channel_name
+from amqp_server.management.definitions.fields import Fields, Json
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.browsing import ready_in_line
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.persistence.page import OUT, READY
 
 routes = Routes()
 
@@ -114,7 +114,7 @@ def _held_by(channel: Channel) -> list[Delivery]:
     return [delivery for delivery, _ in uncommitted] + channel.deliveries.unacked.all()
 
 
-@shared
+@shared("peeking holders")
 async def _holders(call: Call, window: list[int]) -> tuple[Chosen, int]:
     """Channel by channel, since it is channels that know what they hold. Also the offset left."""
     queue, (offset, count) = named_queue(call), window
@@ -152,7 +152,7 @@ async def peek_queue(call: Call) -> Response:
     return _answer(*await _in_line(call, backlog))
 
 
-@shared
+@shared("peeking delayed")
 async def _delayed(call: Call, so_far: list[int]) -> tuple[int, list[str]]:
     exchange = named_exchange(call)
     call.session().access.require("read", "exchange", exchange.name)

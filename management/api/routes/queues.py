@@ -7,15 +7,15 @@ from typing import Any
 from starlette.responses import Response
 
 from amqp_server.broker import topology
-from amqp_server.broker.queue import Queue
-from management.api.answers import in_order, keeping, listing, paced
-from management.api.call import Call, Routes, find, stored
-from management.api.errors import bad_request
-from management.api.leaders import find_leader, is_led_here, leader_of
-from management.api.peers import Task, ask_each, cluster_of, gather, shared
-from management.api.views import consumer_view, consumers_of, queue_view
-from management.definitions.fields import Json
-from management.definitions.reading import read_queue
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.management.api.answers import in_order, keeping, listing, paced
+from amqp_server.management.api.call import Call, Routes, find, stored
+from amqp_server.management.api.errors import bad_request
+from amqp_server.management.api.leaders import find_leader, is_led_here, leader_of
+from amqp_server.management.api.peers import Task, ask_each, cluster_of, gather, shared
+from amqp_server.management.api.views import consumer_view, consumers_of, queue_view
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.reading import read_queue
 
 routes = Routes()
 
@@ -62,12 +62,12 @@ async def from_leaders(
     }
 
 
-@shared
+@shared("queues rows")
 async def _rows(call: Call, question: list[Any]) -> list[Json | None]:
     return await describe_led(call, question, partial(queue_view, call.rates))
 
 
-@shared
+@shared("queues consumer_rows")
 async def _consumer_rows(call: Call, _: None) -> tuple[list[Json], list[list[str]]]:
     """This node's consumers, and for queues led here, each single active consumer's tag."""
     queues = [named_queue(call)] if "queue" in call.path else visible_queues(call)

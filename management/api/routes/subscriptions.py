@@ -6,15 +6,20 @@ from typing import Any
 from starlette.responses import Response
 
 from amqp_server.broker import topology
-from amqp_server.broker.queue import Queue
-from amqp_server.broker.subscriptions import is_subscription, topic_bindings
-from management.api.answers import listing, paced
-from management.api.call import Call, Routes
-from management.api.errors import not_found
-from management.api.leaders import is_led_here
-from management.api.peers import shared
-from management.api.routes.queues import describe_led, from_leaders, named_queue, visible_queues
-from management.definitions.fields import Json
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.subscriptions import is_subscription, topic_bindings
+from amqp_server.management.api.answers import listing, paced
+from amqp_server.management.api.call import Call, Routes
+from amqp_server.management.api.errors import not_found
+from amqp_server.management.api.leaders import is_led_here
+from amqp_server.management.api.peers import shared
+from amqp_server.management.api.routes.queues import (
+    describe_led,
+    from_leaders,
+    named_queue,
+    visible_queues,
+)
+from amqp_server.management.definitions.fields import Json
 
 routes = Routes()
 
@@ -38,7 +43,7 @@ def _view(queue: Queue) -> Json:
     }
 
 
-@shared
+@shared("subscriptions rows")
 async def _rows(call: Call, question: list[Any]) -> list[Json | None]:
     return await describe_led(call, question, _view)
 

@@ -7,16 +7,16 @@ import trio
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from amqp_server.broker.scheduler import Timer
-from amqp_server.broker.tapping import Sighting, Tap
+from amqp_server.broker.inspect.tap import Sighting, Tap
+from amqp_server.management.api.answers import encode, paced
+from amqp_server.management.api.call import MANAGEMENT, Call, Routes
+from amqp_server.management.api.errors import Refusal, from_amqp
+from amqp_server.management.api.peers import ask_others, shared
+from amqp_server.management.api.routes.exchanges import named_exchange
+from amqp_server.management.api.routes.peeking import LONGEST_CHARACTER_BYTES, preview, truncation
+from amqp_server.management.definitions.fields import Json
+from amqp_server.runtime.scheduler import Timer
 from amqp_server.wire.errors import AmqpError, access_refused
-from management.api.answers import encode, paced
-from management.api.call import MANAGEMENT, Call, Routes
-from management.api.errors import Refusal, from_amqp
-from management.api.peers import ask_others, shared
-from management.api.routes.exchanges import named_exchange
-from management.api.routes.peeking import LONGEST_CHARACTER_BYTES, preview, truncation
-from management.definitions.fields import Json
 
 routes = Routes()
 
@@ -59,7 +59,7 @@ def _new_tap(call: Call) -> Tap:
     return tap
 
 
-@shared
+@shared("tailing news_for_peer")
 async def _news_for_peer(call: Call, token: str) -> str:
     """The first request for a token puts a tap in place, which goes when the requests stop."""
     if token not in _taps_for_peers:

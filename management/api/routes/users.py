@@ -3,12 +3,16 @@
 import trio
 from starlette.responses import Response
 
-from amqp_server.broker.users import USER_LIMITS, User
-from management.api.answers import in_order, listing
-from management.api.call import ADMINISTRATOR, MANAGEMENT, Call, Routes, find, stored
-from management.definitions.fields import Json
-from management.definitions.reading import hash_plain_password, read_limits, read_password
-from management.definitions.writing import user_json
+from amqp_server.broker.auth.users import USER_LIMITS, User
+from amqp_server.management.api.answers import in_order, listing
+from amqp_server.management.api.call import ADMINISTRATOR, MANAGEMENT, Call, Routes, find, stored
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.reading import (
+    hash_plain_password,
+    read_limits,
+    read_password,
+)
+from amqp_server.management.definitions.writing import user_json
 
 routes = Routes(ADMINISTRATOR)
 

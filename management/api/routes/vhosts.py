@@ -4,20 +4,20 @@ from collections.abc import Callable
 
 from starlette.responses import Response
 
-from amqp_server.broker.users import FULL_ACCESS, VHOST_LIMITS
+from amqp_server.broker.auth.users import FULL_ACCESS, VHOST_LIMITS
 from amqp_server.broker.vhost import VirtualHost
-from management.api.answers import listing, paced
-from management.api.call import ADMINISTRATOR, Call, Routes, stored
-from management.api.peers import cluster_of, gather, shared, summed
-from management.api.views import node_name, statistics
-from management.definitions.fields import Json
-from management.definitions.reading import read_limits, read_vhost
-from management.definitions.writing import parameters_json, vhost_json
+from amqp_server.management.api.answers import listing, paced
+from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes, stored
+from amqp_server.management.api.peers import cluster_of, gather, shared, summed
+from amqp_server.management.api.views import node_name, statistics
+from amqp_server.management.definitions.fields import Json
+from amqp_server.management.definitions.reading import read_limits, read_vhost
+from amqp_server.management.definitions.writing import parameters_json, vhost_json
 
 routes = Routes()
 
 
-@shared
+@shared("vhosts figures")
 async def _figures(call: Call, _: None) -> Json:
     return dict(
         await paced(call.vhosts(), lambda it: (it.name, statistics(call.rates.measure(it))))

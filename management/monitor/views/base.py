@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from rich.console import RenderableType
 from rich.text import Text
 
-from management.client import ApiClient, api_path
-from management.monitor import words
-from management.monitor.drawing import QUIET, line
-from management.monitor.fetching import PAGE_SIZE, arrange, fetch_page
-from management.monitor.model import History, Page, Query, Record
-from management.monitor.picture import Picture
-from management.monitor.table import Column
+from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import QUIET, line
+from amqp_server.management.monitor.fetching import PAGE_SIZE, arrange, fetch_page
+from amqp_server.management.monitor.model import History, Query, Record, RowPage
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import Column
 
 BRANCHES_IN_LIST = 4
 BRANCHES_IN_DETAIL = 200
@@ -71,7 +71,7 @@ class View:
         first, last = max(0, top - height) // PAGE_SIZE, (top + 2 * height) // PAGE_SIZE
         return range(first * PAGE_SIZE, (last + 1) * PAGE_SIZE)
 
-    def fetch(self, api: ApiClient, query: Query) -> Page:
+    def fetch(self, api: ApiClient, query: Query) -> RowPage:
         path = api_path(self.resource)
         if self.searched:
             return arrange(list(map(Record, api.get(path))), query, self.searched)
@@ -104,7 +104,7 @@ class TreeView(View):
     def rows_wanted(self, top: int, height: int) -> range:
         return range(top, top + height)
 
-    def fetch(self, api: ApiClient, query: Query) -> Page:
+    def fetch(self, api: ApiClient, query: Query) -> RowPage:
         page = super().fetch(api, query)
         room = len(query.rows) + 2 * BRANCHES_IN_LIST
         for index in query.rows:

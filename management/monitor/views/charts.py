@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from management.monitor import words
-from management.monitor.drawing import QUIET, Sparkline, beside, card, line
-from management.monitor.model import History, rate_path
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import QUIET, Sparkline, beside, card, line
+from amqp_server.management.monitor.model import History, rate_path
 
 RATES = (
     ("Publish", "publish", "cyan"),

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from management.client import ApiClient
-from management.monitor import words
-from management.monitor.drawing import ACCENT, QUIET, card, line
-from management.monitor.fetching import optional
-from management.monitor.model import Record
-from management.payloads import payload_lines
+from amqp_server.management.client import ApiClient
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import ACCENT, QUIET, card, line
+from amqp_server.management.monitor.fetching import optional
+from amqp_server.management.monitor.model import Record
+from amqp_server.management.payloads import payload_lines
 
 _COUNTS = {
     "ready": "messages_ready",

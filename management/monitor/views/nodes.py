@@ -6,14 +6,24 @@ from dataclasses import replace
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from management.client import api_path
-from management.monitor import words
-from management.monitor.drawing import BAD, GOOD, QUIET, WARNING, card, facts, fit, gauge, line
-from management.monitor.model import History, Record
-from management.monitor.picture import Picture
-from management.monitor.table import Column, number_column, text_column
-from management.monitor.views.base import View
-from management.monitor.views.charts import chart
+from amqp_server.management.client import api_path
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import (
+    BAD,
+    GOOD,
+    QUIET,
+    WARNING,
+    card,
+    facts,
+    fit,
+    gauge,
+    line,
+)
+from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import Column, number_column, text_column
+from amqp_server.management.monitor.views.base import View
+from amqp_server.management.monitor.views.charts import chart
 
 _FIGURE_WIDTH = 20
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from management.client import ApiClient
-from management.monitor import words
-from management.monitor.drawing import (
+from amqp_server.management.client import ApiClient
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import (
     GOOD,
     QUIET,
     beside,
@@ -17,14 +17,14 @@ from management.monitor.drawing import (
     headline,
     line,
 )
-from management.monitor.model import History, Record
-from management.monitor.picture import Picture
-from management.monitor.table import tabulate
-from management.monitor.views.base import View
-from management.monitor.views.charts import backlog_chart, rate_charts
-from management.monitor.views.nodes import resources, state_of
-from management.monitor.views.queues import Queues
-from management.monitor.views.unroutable import Unroutable
+from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import tabulate
+from amqp_server.management.monitor.views.base import View
+from amqp_server.management.monitor.views.charts import backlog_chart, rate_charts
+from amqp_server.management.monitor.views.nodes import resources, state_of
+from amqp_server.management.monitor.views.queues import Queues
+from amqp_server.management.monitor.views.unroutable import Unroutable
 
 _ALL_WELL = line(("✔ ", GOOD), "No alarms, and no trouble seen")
 _TABLE_CHROME = 3

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from management.client import ApiClient
-from management.monitor import words
-from management.monitor.drawing import (
+from amqp_server.management.client import ApiClient
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import (
     BAD,
     GOOD,
     QUIET,
@@ -19,16 +19,22 @@ from management.monitor.drawing import (
     facts,
     line,
 )
-from management.monitor.fetching import QUEUE_FIELDS, optional
-from management.monitor.model import History, Record, drain_time_s
-from management.monitor.picture import Picture
-from management.monitor.table import Column, name_cell, number_column, rate_column, text_column
-from management.monitor.views.base import BRANCHES_IN_DETAIL, Action, View
-from management.monitor.views.charts import backlog_chart, rate_charts
-from management.monitor.views.connections import consumer_load
-from management.monitor.views.exchanges import binding_key
-from management.monitor.views.messages import fetch_messages, message_cards
-from management.text import printable
+from amqp_server.management.monitor.fetching import QUEUE_FIELDS, optional
+from amqp_server.management.monitor.model import History, Record, drain_time_s
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import (
+    Column,
+    name_cell,
+    number_column,
+    rate_column,
+    text_column,
+)
+from amqp_server.management.monitor.views.base import BRANCHES_IN_DETAIL, Action, View
+from amqp_server.management.monitor.views.charts import backlog_chart, rate_charts
+from amqp_server.management.monitor.views.connections import consumer_load
+from amqp_server.management.monitor.views.exchanges import binding_key
+from amqp_server.management.monitor.views.messages import fetch_messages, message_cards
+from amqp_server.management.text import printable
 
 _NOTHING = Text("-", QUIET)
 

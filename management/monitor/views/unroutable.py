@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from management.client import ApiClient
-from management.monitor import words
-from management.monitor.drawing import ACCENT, WARNING, card, facts
-from management.monitor.model import History, Record
-from management.monitor.picture import Picture
-from management.monitor.table import Column, name_cell, text_column
-from management.monitor.views.base import View
+from amqp_server.management.client import ApiClient
+from amqp_server.management.monitor import words
+from amqp_server.management.monitor.drawing import ACCENT, WARNING, card, facts
+from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import Column, name_cell, text_column
+from amqp_server.management.monitor.views.base import View
 
 
 def _age(publish: Record, picture: Picture) -> str:

@@ -6,7 +6,7 @@ from random import Random
 from cluster.simulation.ledger import Broken, require
 from cluster.simulation.world import QUORUM, World, mirrored
 
-from amqp_server.cluster.replication import MAX_LAG_BYTES, STALL_TICKS
+from amqp_server.cluster.replication.replication import MAX_LAG_BYTES, STALL_TICKS
 
 _STEPS = 400
 _POLICIES = [

@@ -4,7 +4,7 @@ from functools import partial
 
 from cluster.simulation.parts import Differences, Disk
 
-from amqp_server.cluster import messages as kinds
+from amqp_server.cluster.links import messages as kinds
 from amqp_server.cluster.placement import Member, Suspect
 
 

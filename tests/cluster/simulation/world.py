@@ -7,7 +7,8 @@ from cluster.simulation.ledger import Ledger, require
 from cluster.simulation.node import Node
 from cluster.simulation.parts import Etcd, Link
 
-from amqp_server.cluster import placement, replication
+from amqp_server.cluster import placement
+from amqp_server.cluster.replication import replication
 
 QUORUM = placement.copy_rule("quorum", {}, {})
 

@@ -3,14 +3,14 @@
 import threading
 from functools import partial
 
-from amqp_server.broker.logins import Logins
+from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.restore import restore_broker
-from amqp_server.protocol.connection import Connection
-from amqp_server.protocol.peer import Peer
-from amqp_server.server.loop import Loop
+from amqp_server.frontends.amqp091.client_info import ClientInfo
+from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.persistence.recovery import open_store
+from amqp_server.runtime.loop import Loop
+from amqp_server.runtime.worker import Worker
 from amqp_server.server.storage import Storage
-from amqp_server.server.worker import Worker
-from persistence.recovery import open_store
 
 # So small that a few dozen messages page, fill files and need compacting.
 BUDGET_BYTES = 12_000
@@ -101,7 +101,7 @@ class SimulatedNode:
         self.storage = storage_class(self.broker.store, self.loop, self._make_worker)
         self.loop.before_sending = self.storage.step
         logins = Logins(self.broker.users, lambda check, done: done(check()))
-        peer = Peer("127.0.0.1", 40000, "127.0.0.1", 5672)
+        peer = ClientInfo("127.0.0.1", 40000, "127.0.0.1", 5672)
         self.connection = Connection(self.broker, logins, peer, 0, lambda: None)
 
     def _make_worker(self, name, mailbox):

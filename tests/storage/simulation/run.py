@@ -20,10 +20,10 @@ from storage.simulation.ledger import DEAD_LETTERS, Broken, Found, Ledger, requi
 from storage.simulation.node import SimulatedNode, pause_if_in_worker, recover
 
 from amqp_server.broker.salvage import check_definitions
-from amqp_server.server.clock import Clock
+from amqp_server.persistence.errors import StorageError
+from amqp_server.persistence.invariants import check_store
+from amqp_server.runtime.clock import Clock
 from amqp_server.server.storage import Storage
-from persistence.errors import StorageError
-from persistence.invariants import check_store
 
 _ALL_DUE_MS = 2000  # longer than any delay, retry or TTL, and than the pause after a failed read
 _LARGE_CUT_INTERVAL = 25  # with large bodies, a cut copies megabytes

@@ -1,0 +1,1 @@
+"""The regular expressions in permissions and policies, read as RabbitMQ reads them."""

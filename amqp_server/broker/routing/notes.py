@@ -1,0 +1,38 @@
+"""What the broker remembers about a message and shows to no client."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from typing import Final
+
+import msgpack
+
+from amqp_server.persistence.message import NEVER, Message
+
+_PACKER: Final = msgpack.Packer()
+
+
+class Notes:
+    def __init__(self, copies: list[bytes], blind_copies: list[bytes], has_died: bool) -> None:
+        self.copies = copies  # the keys of its CC header, for as long as they route
+        self.blind_copies = blind_copies  # the keys of its BCC header, which has been removed
+        self.has_died = has_died  # so its x-death header is ours, and not a client's
+        self.returns = 0  # these two are as of its last wait for a retry
+        self.expires_ms = NEVER
+
+    @staticmethod
+    def of(message: Message) -> Notes:
+        if not len(message.notes):
+            return Notes([], [], False)
+        fields = msgpack.unpackb(message.notes)
+        notes = Notes(fields.get("cc", []), fields.get("bcc", []), fields.get("died", False))
+        notes.returns, notes.expires_ms = fields.get("retry", [0, NEVER])
+        return notes
+
+    def encode(self) -> bytes:
+        fields = {"cc": self.copies, "bcc": self.blind_copies, "died": self.has_died}
+        if self.returns:
+            fields["retry"] = [self.returns, self.expires_ms]
+        encoded: bytes = _PACKER.pack(fields)
+        return encoded

@@ -1,0 +1,93 @@
+"""Report the outcomes of a series of publishes in order, each once it is final, many at a time."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from amqp_server.broker.catalog import Catalog
+from amqp_server.broker.routing.destination import FAILED, PENDING, REFUSED, STORED
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.scheduler import Job
+
+
+class _Burst:
+    """Publishes that become final together."""
+
+    def __init__(self, position: int, future: Future | None, verdict: int) -> None:
+        self.position = position
+        self.future = future
+        self.verdict = verdict
+        self.count = 0
+        self.size_bytes = 0
+
+
+class Receipts(Job):
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__()
+        self._catalog = catalog
+        self._scheduler = catalog.scheduler
+        self._journal = catalog.store.journal
+        self._bursts: list[_Burst] = []
+        self._wake: Callable[[], None] = self._schedule
+
+    def report(self, verdict: int, count: int, size_bytes: int) -> None:
+        """The next `count` publishes are safe if `verdict` is 0, else `REFUSED` or `FAILED`."""
+        raise NotImplementedError
+
+    def unreported(self) -> int:
+        return sum([burst.count for burst in self._bursts])
+
+    def awaited(self) -> list[Future]:
+        return [burst.future for burst in self._bursts if burst.future is not None]
+
+    def add(self, outcome: int, size_bytes: int) -> None:
+        position = self._journal.records.number if outcome & STORED else 0
+        future = self._catalog.take_pending() if outcome & PENDING else None
+        verdict = outcome & (REFUSED | FAILED)
+        last = self._bursts[-1] if self._bursts else None
+        if (
+            last is None
+            or last.position < position
+            or last.future is not future
+            or last.verdict != verdict
+        ):
+            last = _Burst(position, future, verdict)
+            self._bursts.append(last)
+            self._scheduler.after_sync(position, self)
+            if future is not None:
+                future.when_ready(self._wake)
+        last.count += 1
+        last.size_bytes += size_bytes
+
+    def _schedule(self) -> None:
+        self._scheduler.soon(self)
+
+    def run(self) -> None:
+        done = verdict = count = size_bytes = 0
+        for burst in self._bursts:
+            future, final = burst.future, burst.verdict
+            if future is not None:
+                if not future.is_ready:
+                    break
+                outcome: int = future.value
+                final |= outcome & (REFUSED | FAILED)
+            if burst.position > self._journal.synced and not final & FAILED:
+                break
+            if count and final != verdict:
+                self.report(verdict, count, size_bytes)
+                count = size_bytes = 0
+            verdict = final
+            count += burst.count
+            size_bytes += burst.size_bytes
+            done += 1
+        if done:
+            self._bursts = self._bursts[done:]
+            self.report(verdict, count, size_bytes)
+
+    def stop(self) -> int:
+        """Report what is final by now and nothing after that, and return the size of the rest."""
+        self.run()
+        bursts, self._bursts = self._bursts, []
+        return sum([burst.size_bytes for burst in bursts])

@@ -1,0 +1,91 @@
+"""Messages that wait for a time, in a backlog of their own that pages and survives like a queue's.
+
+A message leaves the room and reaches its next place within one turn, so a crash can't split the
+two. Those that are overdue, as after a restart, go in due order and a few at a time.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Final
+
+from amqp_server.broker.routing.destination import FAILED
+from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
+from amqp_server.broker.stalls import Stalls
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.due import due_messages
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.scheduler import Scheduler, Timer
+
+_LOOKUP_COST: Final = 4  # in messages moved: it may read an extent to find a single one
+
+
+class WaitingRoom:
+    def __init__(self, scheduler: Scheduler, stalls: Stalls, backlog: Backlog) -> None:
+        self.backlog = backlog  # a message's `due_ms` is when it leaves
+        self.scheduler = scheduler
+        self._stalls = stalls
+        self._is_stopped = False
+        self.doubtful_until_ms = scheduler.now_ms  # one that is due later can't have gone before
+        self._timer = Timer(scheduler, self._on_timer)
+        self._timer.set(backlog.due_ms)
+
+    def release(self, message: Message, may_repeat: bool) -> Future | None:
+        """Its time has come. With an answer, it stays here until that says it has arrived."""
+        raise NotImplementedError
+
+    def add(self, message: Message, stored: bool, due_ms: int) -> int:
+        seq = self.backlog.put(message, 0, stored, due_ms)
+        self._timer.set_by(due_ms)
+        return seq
+
+    def watch(self) -> None:
+        """Call this when a message has become ready here by any other way than `add`."""
+        self._timer.set_by(self.backlog.due_ms)
+
+    def _on_timer(self) -> None:
+        if not self._is_stopped:
+            try:
+                self._release_due()
+            except Unreadable:
+                self._stalls.when_readable(self.backlog, self._on_timer)
+
+    def _release_due(self) -> None:
+        backlog, scheduler = self.backlog, self.scheduler
+        spent = 0
+        while backlog.due_ms <= scheduler.now_ms and spent < scheduler.chore_budget():
+            if not has_room_under_way(backlog):
+                return
+            spent += _LOOKUP_COST
+            for seq in due_messages(backlog, scheduler.now_ms):
+                spent += 1
+                message = backlog.read(seq)
+                if message is not None:
+                    scheduler.chore_bytes += len(message.body)
+                    self._let_go(seq, message)
+        self._timer.set(max(backlog.due_ms, scheduler.next_chore_ms()))
+
+    def _let_go(self, seq: int, message: Message) -> None:
+        """If it was due before a crash, it may have gone once already, and been delivered."""
+        is_flagged = self.backlog.take(seq, len(message.body))
+        future = self.release(message, is_flagged and message.due_ms <= self.doubtful_until_ms)
+        if future is None:
+            self.backlog.remove(seq, len(message.body), False)
+        else:
+            future.when_ready(partial(self._on_answer, seq, message, future))
+
+    def _on_answer(self, seq: int, message: Message, future: Future) -> None:
+        if self._is_stopped:
+            return
+        if future.value & FAILED:
+            self.add(message, self.backlog.is_durable(seq), self.scheduler.now_ms + RETRY_MS)
+        self.backlog.remove(seq, len(message.body), False)
+        self.watch()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._timer.cancel()

@@ -1,0 +1,139 @@
+"""Make this node's broker match definitions that were changed elsewhere, or changed in vain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+
+from amqp_server.broker.auth.passwords import PasswordHash
+from amqp_server.broker.auth.users import User
+from amqp_server.broker.broker import Broker
+from amqp_server.broker.queues.subscriptions import Terms
+from amqp_server.broker.restore import RESTORERS
+from amqp_server.broker.routing.destination import Binding
+from amqp_server.broker.session import Session
+from amqp_server.broker.vhost import VirtualHost
+from amqp_server.cluster.placement import Placement
+from amqp_server.cluster.queues.delay_queue import DelayQueue, delayed_key
+from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.wire.tables import Table
+
+if TYPE_CHECKING:
+    from amqp_server.cluster.queues.roles import Roles
+
+Saved = dict[str, Any]
+
+_ORDER = ["vhost", "user", "policy", "exchange", "delays", "queue", "binding", "client"]
+
+
+def _stand_in(vhost: VirtualHost, client: str, user: str) -> Session:
+    """For a connection to another node, which owns a queue or holds a client id."""
+    return Session(vhost, User(user, PasswordHash(), []), client)
+
+
+class Follower:
+    def __init__(self, broker: Broker, roles: Roles) -> None:
+        self._broker = broker
+        self._roles = roles
+        self._lost_bindings = False
+
+    def follow(self, keys: Iterable[bytes], values: dict[bytes, bytes]) -> None:
+        """Bring what is under `keys` in line with `values`. Nothing else changes."""
+        self._lost_bindings = False
+        self._follow(keys, values)
+        if self._lost_bindings:  # to something that was made anew, which may have them again
+            self._follow([key for key in values if msgpack.unpackb(key)[0] == "binding"], values)
+
+    def _follow(self, keys: Iterable[bytes], values: dict[bytes, bytes]) -> None:
+        by_kind: dict[str, list[tuple[list[Any], bytes | None]]] = {}
+        for packed in keys:
+            kind, *key = msgpack.unpackb(packed)
+            by_kind.setdefault(kind, []).append((key, values.get(packed)))
+        for kind in reversed(_ORDER):
+            for key, value in by_kind.get(kind, []):
+                if value is None:
+                    self._remove(kind, key)
+        for kind in _ORDER:
+            for key, value in by_kind.get(kind, []):
+                if value is not None:
+                    self._put(kind, key, msgpack.unpackb(value))
+
+    def _remove(self, kind: str, key: list[Any]) -> None:
+        broker, vhost = self._broker, self._broker.vhosts.get(key[0])
+        if kind == "user":
+            if key[0] in broker.users.by_name:
+                broker.users.delete(broker.users.by_name[key[0]])
+        elif vhost is None:
+            return
+        elif kind == "vhost":
+            broker.delete_vhost(vhost)
+        elif kind == "policy" and key[1] in vhost.policies:
+            vhost.delete_policy(key[1])
+        elif kind == "exchange" and key[1] in vhost.exchanges:
+            vhost.delete_exchange(vhost.exchanges[key[1]])
+        elif kind == "delays":
+            self._roles.delete_delays(*key)
+        elif kind == "queue" and key[1] in vhost.queues:
+            vhost.delete_queue(vhost.queues[key[1]])
+        elif kind == "client" and key[1] in vhost.client_ids:
+            vhost.client_ids[key[1]].release_client_id(key[1])
+        elif kind == "binding":
+            _unbind(vhost, *key[1:])
+
+    def _put(self, kind: str, key: list[Any], saved: Saved) -> None:
+        if kind == "exchange":
+            self._put_exchange(self._broker.vhosts[key[0]], key[1], saved)
+        elif kind == "queue":
+            self._put_queue(self._broker.vhosts[key[0]], key[1], saved)
+        elif kind == "delays":
+            self._put_delays(self._broker.vhosts[key[0]], key[1], saved)
+        elif kind == "client":
+            self._remove(kind, key)
+            _stand_in(self._broker.vhosts[key[0]], *saved["holder"]).hold_client_id(key[1])
+        else:
+            RESTORERS[kind](self._broker, saved, *key)
+            self._broker.version += 1
+
+    def _put_exchange(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
+        current = vhost.exchanges.get(name)
+        if current is not None:
+            if current.definition() | {"waiting": None} == saved:
+                return
+            vhost.delete_exchange(current)
+            self._lost_bindings = True
+        waiting = vhost.store.definition(delayed_key(vhost.name, name))
+        RESTORERS["exchange"](self._broker, saved | {"waiting": waiting}, vhost.name, name)
+
+    def _put_delays(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
+        roles = self._roles
+        current = roles.delays.get((vhost.name, name))
+        if current is None or current.id != saved["id"]:
+            roles.delete_delays(vhost.name, name)
+            home = Placement(*saved["home"])
+            roles.delays[vhost.name, name] = DelayQueue(roles, vhost, name, saved["id"], home)
+
+    def _put_queue(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
+        queue = vhost.queues.get(name)
+        if isinstance(queue, ClusterQueue) and queue.id != saved["id"]:
+            vhost.delete_queue(queue)
+            self._lost_bindings, queue = True, None
+        if queue is None:
+            shape = saved["type"], saved["durable"], saved["auto_delete"], Table(saved["arguments"])
+            home = Placement(*saved["home"])
+            queue = ClusterQueue(self._roles, vhost, name, *shape, saved["id"], home)
+            queue.creator = saved["creator"]
+            if saved["owner"] is not None:
+                queue.owner = _stand_in(vhost, *saved["owner"])
+                queue.owner.exclusive_queues[queue] = None
+            vhost.add_queue(queue)
+        if saved["terms"] is not None:
+            queue.set_terms(Terms(*saved["terms"]))
+
+
+def _unbind(vhost: VirtualHost, source: str, kind: str, name: str, key: str, table: bytes) -> None:
+    exchange = vhost.exchanges.get(source)
+    destination = vhost.queues.get(name) if kind == "queue" else vhost.exchanges.get(name)
+    if exchange is not None and destination is not None:
+        vhost.unbind(Binding(exchange, destination, key, Table(table)))

@@ -1,0 +1,1 @@
+"""A client for etcd, and this node's copy of the cluster's keys."""

@@ -1,0 +1,1 @@
+"""The connections between nodes, and what nodes say over them."""

@@ -1,0 +1,1 @@
+"""Which nodes are alive, and whether their disks can be trusted."""

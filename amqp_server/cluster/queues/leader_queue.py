@@ -1,0 +1,286 @@
+"""A queue while this node leads it: its copy put to work, and each change sent to its mirrors."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+from amqp_server.broker.queues.outbox import Outbox
+from amqp_server.broker.routing.destination import ACCEPTED, FAILED
+from amqp_server.cluster.placement import first_page
+from amqp_server.cluster.queues.absent_consumers import AbsentConsumers
+from amqp_server.cluster.replication.copies import (
+    CONSUMED,
+    MESSAGES,
+    OUTBOX,
+    PUT,
+    WAITING,
+    Copy,
+    Recorder,
+)
+from amqp_server.cluster.replication.differences import CopyDifferences
+from amqp_server.cluster.replication.replication import Differences, Leader, Records, Surroundings
+from amqp_server.persistence.copying import flag_redelivered, reclaim
+from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.scheduler import Job
+
+if TYPE_CHECKING:
+    from amqp_server.cluster.links.peers import Peer
+    from amqp_server.cluster.queues.host import Host
+    from amqp_server.cluster.queues.queue import ClusterQueue
+    from amqp_server.cluster.queues.roles import Roles
+
+log: Final = logging.getLogger(__name__)
+
+PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
+
+
+class LeaderQueue(Job):
+    def __init__(self, roles: Roles, queue: ClusterQueue, copy: Copy) -> None:
+        super().__init__()
+        me, placement = roles.members.me, queue.placement
+        self.queue = queue
+        self.hosts: dict[Host, None] = {}
+        self.absent = AbsentConsumers(roles, queue, copy)
+        self.is_recording = False  # it has mirrors, or needs them
+        self.can_commit = True
+        self.is_damaged = False  # some of its messages can't be read here
+        hooks = self._send, self._begin, copy.seen_spans
+        self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
+        self._roles = roles
+        self._copy = copy
+        self._first_page = first_page(placement, me.disk, me.incarnation)
+        self._records: list[object] = []
+        self._records_bytes = 0
+        self._forming: Future | None = None
+        self._uncommitted: deque[tuple[int, Future]] = deque()
+        self._stuck_ticks = 0
+        self._is_stopped = False
+
+    def start(self, is_taking_over: bool) -> None:
+        queue, copy = self.queue, self._copy
+        self._put_backlogs_to_work()
+        if is_taking_over:
+            for _, backlog in copy.present():
+                flag_redelivered(backlog)
+        elif copy.offline_since_ms is not None:
+            queue.since_ms = copy.offline_since_ms
+        queue.leading, queue.trouble = self, None
+        if is_taking_over:
+            self.absent.call_roll()
+        if queue.consumers.all:
+            self.note_consumer()
+        self._note_machine()
+
+    def _put_backlogs_to_work(self) -> None:
+        queue, copy = self.queue, self._copy
+        queue.backlog = copy.backlog(MESSAGES)
+        if queue.outbox is None and copy.backlogs[OUTBOX] is not None:
+            queue.outbox = Outbox(queue, copy.backlog(OUTBOX))
+        if queue.waiting is None and copy.backlogs[WAITING] is not None:
+            queue.waiting = queue.make_waiting_room(copy.backlog(WAITING))
+        self._set_taps()
+
+    def serve(self) -> None:
+        """Call this after the first review, which starts the sessions."""
+        queue = self.queue
+        queue.apply_policy(queue.policy)  # sets its timers
+        while queue.joining:
+            queue.joining.popitem()[1].resolve()
+        queue.consumers.offer()
+
+    def stop(self) -> None:
+        queue = self.queue
+        self._is_stopped = True
+        queue.leading = None
+        queue.stop_timers()
+        queue.note_single_active()
+        self._copy.stop_numbering()
+        queue.backlog, queue.outbox, queue.waiting = queue.no_backlog, None, None
+        for _, backlog in self._copy.present():
+            backlog.tap = None
+            reclaim(backlog)
+        self._fail_uncommitted()
+        if self._forming is not None:
+            self._forming.resolve(FAILED)
+        for host in list(self.hosts):
+            host.close()
+        queue.begin_term()
+
+    def save(self) -> None:
+        """The queue may have opened another backlog."""
+        queue, copy = self.queue, self._copy
+        copy.backlogs = queue.backlogs()
+        copy.offline_since_ms = None if queue.consumers.all else queue.since_ms
+        copy.save()
+        self._set_taps()
+
+    def _set_taps(self) -> None:
+        copy = self._copy
+        copy.number_from(self._first_page)
+        for role, backlog in copy.present():
+            recorder = Recorder(role, backlog, copy.seen[role], self._record, self._on_damage)
+            backlog.tap = recorder if self.is_recording else None
+
+    def _on_damage(self) -> None:
+        if not self.is_damaged:
+            self.is_damaged = True
+            log.warning(
+                "%s is damaged here, and will pass to a mirror that has all its messages; "
+                "if there is none, it gets no new mirror until `amqp-server data repair`",
+                self.queue.describe(),
+            )
+            self._roles.review_soon(self.queue)
+
+    def _send(self, disk: str, message: list[Any], size_bytes: int) -> None:
+        peer = self._roles.peers.linked.get(disk)
+        if peer is not None:
+            peer.send([message[0], self.queue.id, *message[1:]], size_bytes)
+
+    def _begin(self) -> tuple[int, Differences]:
+        return self._roles.next_session(), CopyDifferences(self._copy)
+
+    def _record(self, record: object, size_bytes: int) -> None:
+        self._records.append(record)
+        self._records_bytes += size_bytes
+        self.queue.scheduler.soon(self)
+
+    def safe(self) -> Future:
+        """`ACCEPTED` once every copy has all changes so far, or else `FAILED`."""
+        if not self.is_recording:
+            return self.queue.vhost.catalog.all_synced(ACCEPTED)
+        if self._forming is None:
+            self._forming = Future()
+            self.queue.scheduler.soon(self)
+        return self._forming
+
+    def run(self) -> None:
+        """Send what this turn has changed."""
+        forming, records = self._forming, self._records
+        if self._is_stopped or not (records or forming is not None):
+            return
+        index = self.machine.index
+        if records:
+            index = self.machine.append(records, self._records_bytes)
+            self._records, self._records_bytes = [], 0
+        if forming is not None:
+            self._forming = None
+            self._uncommitted.append((index, forming))
+        self._roles.watched[self.queue] = None
+        self.queue.vhost.catalog.all_synced().when_ready(partial(self._on_synced, index))
+
+    def _on_synced(self, index: int) -> None:
+        self.machine.on_synced(index)
+        self._answer_committed()
+
+    def _answer_committed(self) -> None:
+        while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
+            self._stuck_ticks = 0
+            self._uncommitted.popleft()[1].resolve(ACCEPTED)
+        if self.machine.is_leaving:
+            self._roles.review_soon(self.queue)
+
+    def _fail_uncommitted(self) -> None:
+        self._stuck_ticks = 0
+        while self._uncommitted:
+            self._uncommitted.popleft()[1].resolve(FAILED)
+
+    def on_inventory(self, disk: str, message: list[Any]) -> None:
+        self.machine.on_inventory(disk, message[2], message[3])
+        self._copy_more(disk)
+
+    def on_holding(self, disk: str, message: list[Any]) -> None:
+        session = self.machine.sessions.get(disk)
+        if session is None:
+            return
+        was_complete = session.is_complete
+        self.machine.on_holding(disk, message[2], message[3], message[4], message[5])
+        self._answer_committed()
+        if not was_complete:
+            self._copy_more(disk)
+        if session.is_complete and not (was_complete and disk in self.machine.placement.in_sync):
+            self._roles.review_soon(self.queue)
+
+    def _copy_more(self, disk: str) -> None:
+        peer = self._roles.peers.linked.get(disk)
+        if peer is not None and not peer.is_full() and not self._is_stopped:
+            self.run()
+            self.machine.copy_more(disk)
+
+    def adopt(self, peer: Peer, records: Records) -> Future:
+        """Take in the messages that another copy offers. `ACCEPTED` once they are safe."""
+        for record in records:
+            self._copy.backlog(record[1])
+        self._put_backlogs_to_work()
+        taken: Records = []
+        try:
+            self._copy.adopt(records, taken)
+        except (OSError, DamagedData, Unreadable) as error:
+            log.error("cannot take back messages of %s: %s", self.queue.describe(), error)
+            return resolved(FAILED)
+        finally:
+            self._pass_on(taken, peer)
+        return self.safe()
+
+    def _pass_on(self, adopted: Records, peer: Peer) -> None:
+        queue, puts = self.queue, [record for record in adopted if record[0] == PUT]
+        if not puts:
+            return
+        log.warning(
+            "%s gets back %d messages that it lacked from node %s",
+            queue.describe(),
+            len(puts),
+            peer.name,
+        )
+        self._records += adopted
+        self._records_bytes += sum([len(record[8]) for record in puts])
+        self.run()
+        self.machine.on_adoption()
+        queue.expiry.watch()
+        queue.consumers.offer()
+        if queue.outbox is not None:
+            queue.scheduler.soon(queue.outbox)
+        if queue.waiting is not None:
+            queue.waiting.watch()
+
+    def note_consumer(self) -> None:
+        """The next leader must know whether an auto-delete queue with none is new or deserted."""
+        if self.queue.auto_delete and not self._copy.has_had_consumer:
+            self._copy.has_had_consumer = True
+            if self.is_recording:
+                self._record([CONSUMED, MESSAGES], 0)
+
+    def tick(self) -> None:
+        self.absent.tick()
+        self.machine.tick()
+        self._stuck_ticks = self._stuck_ticks + 1 if self._uncommitted else 0
+        if self._stuck_ticks > PATIENCE_TICKS:
+            self._fail_uncommitted()
+        for disk in list(self.machine.sessions):
+            self._copy_more(disk)
+
+    def review(self, around: Surroundings) -> None:
+        self.run()
+        self.machine.min_copies = self.queue.rule().min_copies
+        self.machine.review(around)
+        self.absent.review(around.live)
+        self._note_machine()
+        while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
+            self._uncommitted.popleft()[1].resolve(ACCEPTED)
+        if not self.queue.is_moving():
+            for host in [each for each in self.hosts if each.has_bounced]:
+                host.close()
+            self.queue.unpark()
+
+    def _note_machine(self) -> None:
+        machine = self.machine
+        self.can_commit = machine.can_commit()
+        is_recording = not machine.is_alone() or machine.committed < machine.index
+        if is_recording != self.is_recording:
+            self.is_recording = is_recording
+            self._set_taps()

@@ -1,0 +1,131 @@
+"""Keep this node's copies of queues that others lead."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+from amqp_server.cluster.links.messages import PLACEMENT, SPARE
+from amqp_server.cluster.links.peers import Peer
+from amqp_server.cluster.placement import Placement
+from amqp_server.cluster.replication.differences import unseen_messages
+from amqp_server.cluster.replication.offers import Offer
+from amqp_server.cluster.replication.replication import Mirror
+from amqp_server.persistence.errors import DamagedData, Unreadable
+
+if TYPE_CHECKING:
+    from amqp_server.cluster.queues.queue import ClusterQueue
+    from amqp_server.cluster.queues.roles import Roles
+
+log: Final = logging.getLogger(__name__)
+
+
+class Mirrors:
+    def __init__(self, roles: Roles) -> None:
+        self._roles = roles
+        self._mirrors: dict[str, Mirror] = {}  # by queue id
+        self._offers: dict[str, Offer] = {}
+        # Sessions for queues that this node has yet to hear of, with all that they have sent.
+        self._early: dict[str, tuple[Peer, list[list[Any]]]] = {}
+
+    def on_start(self, peer: Peer, message: list[Any]) -> None:
+        queue, placement = self._roles.queues.get(message[1]), Placement(*message[3])
+        if queue is None:
+            self._early[message[1]] = peer, [message]
+            return
+        self._roles.set_placement(queue, placement)
+        if queue.placement.epoch == placement.epoch:
+            mirror = self._mirrors[queue.id] = Mirror(peer.disk, message[2], placement.epoch)
+            inventory = self._roles.copy_of(queue).inventory()
+            _send(peer, queue, mirror.greeting(inventory))
+            self._offer(peer, queue, message[4])
+        else:
+            _correct(peer, queue)
+
+    def _offer(self, leader: Peer, queue: ClusterQueue, seen: list[Any]) -> bool:
+        """Begin to send what the leader hasn't seen, and say whether there is any."""
+        self._end_offer(queue.id)
+        chunks = unseen_messages(self._roles.copy_of(queue), seen)
+        if chunks is not None:
+            offer = Offer(
+                queue.scheduler, leader, queue.id, chunks, partial(self._end_offer, queue.id)
+            )
+            self._offers[queue.id] = offer
+            offer.send_next()
+        return chunks is not None
+
+    def _end_offer(self, queue_id: str) -> None:
+        if queue_id in self._offers:
+            self._offers.pop(queue_id).stop()
+
+    def on_records(self, peer: Peer, message: list[Any]) -> None:
+        queue, mirror = self._roles.queues.get(message[1]), self._mirrors.get(message[1])
+        if queue is None:
+            if message[1] in self._early:
+                self._early[message[1]][1].append(message)
+        elif mirror is not None and mirror.accepts(peer.disk, message[2], queue.placement.epoch):
+            self._apply(peer, queue, mirror, message)
+        elif queue.placement.leader != peer.disk:
+            _correct(peer, queue)
+
+    def _apply(self, peer: Peer, queue: ClusterQueue, mirror: Mirror, message: list[Any]) -> None:
+        try:
+            self._roles.copy_of(queue).apply(message[6])
+        except (OSError, DamagedData, Unreadable) as error:  # the leader drops us, and tries again
+            log.error("cannot mirror %s: %s", queue.describe(), error)
+            del self._mirrors[queue.id]
+            return
+        holding = mirror.holding(message[3], message[4], message[5])
+        answer = partial(self._answer, peer, queue, mirror, holding)
+        queue.vhost.catalog.all_synced().when_ready(answer)
+
+    def _answer(self, peer: Peer, queue: ClusterQueue, mirror: Mirror, holding: list[Any]) -> None:
+        if mirror.accepts(peer.disk, mirror.number, queue.placement.epoch):
+            _send(peer, queue, holding)
+
+    def on_known(self, queue: ClusterQueue) -> None:
+        if queue.id in self._early:
+            peer, messages = self._early.pop(queue.id)
+            self.on_start(peer, messages[0])
+            for message in messages[1:]:
+                self.on_records(peer, message)
+
+    def on_discard(self, peer: Peer, message: list[Any]) -> None:
+        queue = self._roles.queues.get(message[1])
+        self._early.pop(message[1], None)
+        if queue is not None and queue.placement.epoch == message[2] and queue.leading is None:
+            self.stop(queue.id)
+            if not self._offer(peer, queue, message[3]):  # or else it asks again after that
+                self._roles.drop_copy(queue.id)
+
+    def offer_spare(self, queue: ClusterQueue, leader: Peer) -> None:
+        is_in_sync = self._roles.members.me.disk in queue.placement.in_sync
+        if queue.id in self._roles.copies and not (is_in_sync or queue.id in self._offers):
+            leader.send([SPARE, queue.id], 0)
+
+    def stop(self, queue_id: str) -> None:
+        self._mirrors.pop(queue_id, None)
+        self._early.pop(queue_id, None)
+        self._end_offer(queue_id)
+
+    def on_new_epoch(self, queue_id: str) -> None:
+        """The next leader says what it has seen."""
+        self._end_offer(queue_id)
+
+    def on_link_lost(self, peer: Peer) -> None:
+        self._mirrors = {id: each for id, each in self._mirrors.items() if each.leader != peer.disk}
+        self._early = {id: each for id, each in self._early.items() if each[0] is not peer}
+        for queue_id in [id for id, offer in self._offers.items() if offer.leader is peer]:
+            self._end_offer(queue_id)
+
+
+def _send(peer: Peer, queue: ClusterQueue, message: list[Any]) -> None:
+    peer.send([message[0], queue.id, *message[1:]], 0)
+
+
+def _correct(peer: Peer, queue: ClusterQueue) -> None:
+    """It thinks that it still leads."""
+    peer.send([PLACEMENT, queue.id, queue.placement], 0)

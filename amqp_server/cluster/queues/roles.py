@@ -1,0 +1,433 @@
+"""Give each queue its role on this node: leader, way to the leader, or down.
+
+`review` works that out from the placement, the leases and the links, whatever has changed. Queues
+with something under way are *watched*, and get a review at each tick; the others cost nothing.
+"""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+import msgpack
+
+from amqp_server.broker.broker import Broker
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.vhost import VirtualHost
+from amqp_server.cluster import placement as placing
+from amqp_server.cluster.links.messages import PLACEMENT
+from amqp_server.cluster.links.peers import Peer, Peers
+from amqp_server.cluster.placement import HUNG, SLOW, WELL, Member, Placement, Suspect
+from amqp_server.cluster.queues.delay_queue import DelayQueue
+from amqp_server.cluster.queues.leader_queue import LeaderQueue
+from amqp_server.cluster.queues.mirrors import Mirrors
+from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.cluster.queues.remote_queue import RemoteQueue
+from amqp_server.cluster.recovery.cluster_state import QUEUE_KINDS, merged_key
+from amqp_server.cluster.replication.copies import Copy
+from amqp_server.cluster.replication.replication import Surroundings
+from amqp_server.runtime.scheduler import Callback, Timer
+from amqp_server.wire.tables import Table
+
+if TYPE_CHECKING:
+    from amqp_server.cluster.membership.members import Membership
+
+log: Final = logging.getLogger(__name__)
+
+TICKS_PER_S: Final = 4
+_PATIENCE_TICKS: Final = 20  # for a leader, besides its lease, before the queue counts as down
+_HANDOVER_TICKS: Final = 32
+_ROUND_TICKS: Final = 20  # between two looks at every copy
+
+
+class Roles:
+    def __init__(
+        self,
+        broker: Broker,
+        members: Membership,
+        peers: Peers,
+        definitions: dict[bytes, bytes],
+        placement_of: Callable[[str], Placement | None],
+        propose: Callable[[str, Placement], None],
+    ) -> None:
+        self.members = members
+        self.peers = peers
+        self.queues: dict[str, ClusterQueue] = {}  # by id; only those that are in the log
+        self.delays: dict[tuple[str, str], DelayQueue] = {}  # by virtual host and exchange
+        self.copies: dict[str, Copy] = {}
+        self.watched: dict[ClusterQueue, None] = {}
+        self.mirrors = Mirrors(self)
+        self.is_open = False  # this node has joined, and has not begun to stop
+        self.gone: Suspect | None = None  # a node that has evidently died, and still has its lease
+        self._broker = broker
+        self._definitions = definitions
+        self._placement_of = placement_of
+        self._propose = propose
+        self._ids: dict[bytes, str] = {}  # by the key of the definition
+        self._due: dict[ClusterQueue, None] = {}
+        self._reviewing = Callback(self._review_due)
+        self._sessions = 0
+        self._ticks = 0
+        # Proposals for queues whose deletion may yet be undone. They may still take effect.
+        self._unsettled: dict[str, Placement] = {}
+
+    # Queues and copies
+
+    def new_queue(
+        self,
+        vhost: VirtualHost,
+        name: str,
+        queue_type: str,
+        durable: bool,
+        auto_delete: bool,
+        arguments: Table,
+    ) -> ClusterQueue:
+        shape = queue_type, durable, auto_delete, arguments
+        queue = ClusterQueue(self, vhost, name, *shape, *self._new_identity())
+        queue.is_new = True
+        return queue
+
+    def _new_identity(self) -> tuple[str, Placement]:
+        me = self.members.me
+        return secrets.token_hex(12), Placement(0, 0, me.disk, {me.disk: me.incarnation})
+
+    def add_delays(self, vhost: VirtualHost, name: str) -> None:
+        """Under the lock: give a delayed exchange its queue, unless it has one."""
+        if (vhost.name, name) not in self.delays:
+            queue = DelayQueue(self, vhost, name, *self._new_identity())
+            self.delays[vhost.name, name] = queue
+            self.place_new(queue)
+            queue.save()
+
+    def delete_delays(self, vhost: str, name: str) -> None:
+        queue = self.delays.pop((vhost, name), None)
+        if queue is not None:
+            self._broker.catalog.undefine(queue.storage_key())
+            queue.destroy()
+
+    def has_exchange(self, vhost: str, name: str) -> bool:
+        return vhost in self._broker.vhosts and name in self._broker.vhosts[vhost].exchanges
+
+    def place_new(self, queue: ClusterQueue) -> None:
+        """A new queue is empty, so its mirrors are in sync from the start."""
+        me, usable, rule = self.members.me, self._usable(), queue.rule()
+        home = me if queue.owner else placing.home_for(rule, queue.id, me, usable)
+        wanted = placing.wanted_disks(rule, queue.id, home.disk, [], usable)
+        in_sync = {each.disk: each.incarnation for each in usable if each.disk in wanted}
+        in_sync[home.disk] = home.incarnation
+        queue.home = queue.placement = Placement(0, 0, home.disk, in_sync)
+
+    def on_definitions(self, keys: set[bytes]) -> None:
+        """The broker now matches the log under these keys."""
+        ended_ids = []
+        for key in keys:
+            kind, *names = msgpack.unpackb(key)
+            if kind not in QUEUE_KINDS:
+                continue
+            queue = self._defined_queue(kind, *names) if key in self._definitions else None
+            old_id = self._ids.pop(key, None)
+            if old_id is not None and not (isinstance(queue, ClusterQueue) and queue.id == old_id):
+                ended_ids.append(old_id)
+            if isinstance(queue, ClusterQueue):
+                self._ids[key] = queue.id
+                self.queues[queue.id] = queue
+                self.set_placement(queue, self._placement_of(queue.id) or queue.placement)
+                self.mirrors.on_known(queue)
+                self.review_soon(queue)
+        for queue_id in ended_ids:
+            self.release_copy(queue_id)
+
+    def _defined_queue(self, kind: str, vhost: str, name: str) -> Queue:
+        if kind == "delays":
+            return self.delays[vhost, name]
+        return self._broker.vhosts[vhost].queues[name]
+
+    def on_deleted(self, queue: ClusterQueue) -> None:
+        self.queues.pop(queue.id, None)
+        self.mirrors.stop(queue.id)
+        if queue.leading is not None and queue.leading.machine.proposal is not None:
+            self._unsettled[queue.id] = queue.leading.machine.proposal
+        self._step_back(queue)
+
+    def _step_back(self, queue: ClusterQueue) -> None:
+        if queue.leading is not None:
+            queue.leading.stop()
+        if queue.remote is not None:
+            queue.remote.close(queue.is_deleted)
+
+    def copy_of(self, queue: ClusterQueue) -> Copy:
+        copy = self.copies.get(queue.id)
+        if copy is None:
+            copy = self.copies[queue.id] = Copy(self._broker.store, queue.id, queue.durable)
+        return copy
+
+    def restore_copies(self, has_lost_messages: bool) -> None:
+        store = self._broker.store
+        for key, saved in store.definitions():
+            if key[0] == "copy":
+                copy = self.copies[key[1]] = Copy(store, key[1], True)
+                copy.restore(saved)
+                if has_lost_messages:
+                    copy.forget_seen()
+
+    def release_copy(self, queue_id: str) -> None:
+        """Its queue has been deleted, or merged into another, whose copy it then becomes."""
+        heir_id = queue_id
+        while merged_key(heir_id) in self._definitions:
+            heir_id = msgpack.unpackb(self._definitions[merged_key(heir_id)])
+        if heir_id == queue_id:
+            self.drop_copy(queue_id)
+        elif queue_id in self.copies and heir_id not in self.copies:  # or else it is kept apart
+            self.copies[heir_id] = self.copies.pop(queue_id)
+            self.copies[heir_id].rename(heir_id)
+
+    def drop_copy(self, queue_id: str) -> None:
+        self._unsettled.pop(queue_id, None)
+        self.mirrors.stop(queue_id)
+        if queue_id in self.copies:
+            self.copies.pop(queue_id).drop()
+
+    def logged_ids(self) -> set[str]:
+        return set(self._ids.values())
+
+    def next_session(self) -> int:
+        self._sessions += 1
+        return self._sessions
+
+    # What changes a role
+
+    def set_placement(self, queue: ClusterQueue, placement: Placement) -> None:
+        """From etcd or from a peer; the revision says whether it is news."""
+        before = queue.placement
+        if placement.revision <= before.revision:
+            return
+        queue.placement = placement
+        if queue.id in self.copies:  # a copy that leaves the set will be held against this one
+            self.copies[queue.id].save_seen()
+        if placement.epoch != before.epoch:
+            self.mirrors.on_new_epoch(queue.id)
+        if queue.leading is not None and placement.epoch == before.epoch:
+            queue.leading.machine.on_placement(placement)
+        elif queue.leading is not None:
+            is_damaged = queue.leading.is_damaged
+            queue.leading.stop()
+            if is_damaged and self.members.me.disk not in placement.in_sync:
+                self.drop_copy(queue.id)  # to be made afresh
+        elif queue.remote is not None and placement.epoch != before.epoch:
+            self._leave_old_leader(queue)
+        self.review_soon(queue)
+
+    def _leave_old_leader(self, queue: ClusterQueue) -> None:
+        """One that is still there says what became of our publishes, once it knows."""
+        remote = queue.remote
+        assert remote is not None
+        remote.peer.send([PLACEMENT, queue.id, queue.placement], 0)
+        if remote.peer.disk not in self.members.live:
+            remote.close(False)
+
+    def on_detached(self, remote: RemoteQueue, can_repeat: bool) -> None:
+        remote.close(can_repeat)
+        if remote.is_attached:
+            self.review_soon(remote.queue)
+        else:  # that node doesn't know yet that it leads
+            Timer(self._broker.scheduler, lambda: self.review_soon(remote.queue)).set_after(10)
+
+    def on_link_lost(self, peer: Peer) -> None:
+        for remote in list(peer.remotes.values()):
+            remote.close(False)
+        for host in list(peer.hosts.values()):
+            host.close()
+        self.mirrors.on_link_lost(peer)
+        for queue in self.queues.values():
+            if queue.leading is not None:
+                queue.leading.machine.on_link_lost(peer.disk)
+        self.review_all()
+
+    def review_all(self) -> None:
+        for queue in self.queues.values():
+            self.review_soon(queue)
+
+    def review_soon(self, queue: ClusterQueue) -> None:
+        self._due[queue] = None
+        self._broker.scheduler.soon(self._reviewing)
+
+    def tick(self) -> None:
+        watched, self.watched = self.watched, {}
+        for queue in watched:
+            queue.waited_ticks += 1
+            if queue.leading is not None:
+                queue.leading.tick()
+            self.review_soon(queue)
+        self._ticks += 1
+        if self.is_open:
+            for delays in self.delays.values():
+                delays.take_in_unmirrored()
+            if self._ticks % _ROUND_TICKS == 0:
+                self._look_at_copies()
+
+    def _look_at_copies(self) -> None:
+        for queue_id, copy in self.copies.items():
+            copy.save_seen()
+            queue = self.queues.get(queue_id)
+            if queue is not None and queue.placement.leader in self.peers.linked:
+                self.mirrors.offer_spare(queue, self.peers.linked[queue.placement.leader])
+
+    def open(self) -> None:
+        """Take up this node's roles."""
+        me = self.members.me
+        for queue_id, copy in self.copies.items():
+            if not copy.has_seen_record:
+                since = self.queues[queue_id].placement.in_sync.get(me.disk, -1)
+                copy.begin_seen(was_in_sync=since >= me.sound_since)
+        self.is_open = True
+        self.review_all()
+
+    def close(self) -> None:
+        self.is_open = False
+        for queue in self.queues.values():
+            self._step_back(queue)
+        for copy in self.copies.values():
+            copy.save_seen()
+
+    # The review
+
+    def _review_due(self) -> None:
+        due, self._due = self._due, {}
+        for queue in due:
+            if self.is_open and self.queues.get(queue.id) is queue:
+                self._review(queue)
+
+    def _review(self, queue: ClusterQueue) -> None:
+        me, placement, leading = self.members.me, queue.placement, queue.leading
+        if leading is not None:
+            self._review_leader(queue, leading)
+        elif placing.may_lead(placement, me, queue.durable):
+            # A leader that hands over first says what became of our publishes.
+            if queue.remote is None or queue.remote.peer.disk not in self.members.live:
+                self._lead(queue)
+        else:
+            self._review_other(queue)
+
+    def _lead(self, queue: ClusterQueue) -> None:
+        placement, me = queue.placement, self.members.me
+        self._step_back(queue)
+        self.mirrors.stop(queue.id)
+        is_taking_over = placement.epoch > 0 and placement.in_sync[me.disk] == me.incarnation
+        leading = LeaderQueue(self, queue, self.copy_of(queue))
+        unsettled = self._unsettled.pop(queue.id, None)
+        if unsettled is not None and unsettled.revision >= placement.revision:
+            leading.machine.proposal = unsettled
+        leading.start(is_taking_over)
+        if is_taking_over:
+            log.info("now leading %s", queue.describe())
+            for peer in self.peers.linked.values():
+                peer.send([PLACEMENT, queue.id, placement], 0)
+        self._review_leader(queue, leading)
+        leading.serve()
+
+    def _usable(self) -> list[Member]:
+        me, linked = self.members.me, self.peers.incarnations
+        live = self.members.live.values()
+        return [me, *[each for each in live if linked.get(each.disk) == each.incarnation]]
+
+    def _usable_for(self, leading: LeaderQueue) -> list[Member]:
+        """A mirror that has stopped answering is avoided, like one whose disk is slow."""
+        return [
+            each._replace(disk_state=max(each.disk_state, SLOW))
+            if leading.machine.is_resting(each.disk)
+            else each
+            for each in self._usable()
+        ]
+
+    def present(self, queue: ClusterQueue) -> dict[str, int]:
+        return placing.present(queue.placement, self.members.incarnations, self.gone)
+
+    def _surroundings(self, queue: ClusterQueue, leading: LeaderQueue) -> Surroundings:
+        me, usable = self.members.me, self._usable_for(leading)
+        holders = [*queue.placement.in_sync, *leading.machine.sessions]
+        wanted = placing.wanted_disks(queue.rule(), queue.id, me.disk, holders, usable)
+        leader = me._replace(is_draining=True) if leading.is_damaged else me
+        return Surroundings(
+            self.peers.incarnations,
+            self.present(queue),
+            wanted,
+            placing.heirs(queue.id, leader, wanted, usable),
+            [each.disk for each in usable if each.disk_state != WELL],
+            leading.is_damaged,
+            me.disk_state == HUNG,
+        )
+
+    def heirs(self, queue: ClusterQueue) -> list[str]:
+        """Who could take over a queue that this node should stop leading."""
+        return [] if queue.leading is None else self._surroundings(queue, queue.leading).heirs
+
+    def _review_leader(self, queue: ClusterQueue, leading: LeaderQueue) -> None:
+        leading.review(self._surroundings(queue, leading))
+        proposal = leading.machine.proposal
+        if proposal is not None:
+            self._propose(queue.id, proposal)
+        if leading.machine.is_leaving and queue.waited_ticks > _HANDOVER_TICKS:
+            queue.trouble = "its leader is being changed, and etcd does not answer"
+            queue.unpark()
+        elif not leading.machine.is_leaving:
+            queue.trouble = None
+        if leading.absent.nodes or not leading.machine.is_at_rest():
+            self.watched[queue] = None
+
+    def _review_other(self, queue: ClusterQueue) -> None:
+        me, placement, live = self.members.me, queue.placement, self.members.incarnations
+        rule, gone = queue.rule(), self.gone
+        barred = placing.barred(rule, placement, self.members.known)
+        rightful = placing.rightful_leader(queue.id, placement, live, queue.durable, barred, gone)
+        if rightful == me.disk and live[me.disk] == me.incarnation:
+            here = placing.present(placement, live, gone)
+            self._propose(queue.id, placing.takeover(placement, me.disk, here, rule.min_copies))
+            self.watched[queue] = None
+        leader = self.peers.linked.get(placement.leader)
+        if leader is not None:
+            self.mirrors.offer_spare(queue, leader)
+        if queue.remote is not None and queue.remote.is_attached:
+            queue.waited_ticks = 0
+        else:
+            self._seek_leader(queue, leader, rightful)
+
+    def _seek_leader(self, queue: ClusterQueue, leader: Peer | None, rightful: str | None) -> None:
+        placement = queue.placement
+        is_there = leader is not None and self._may_lead(queue, leader)
+        if rightful is None and not is_there:
+            queue.go_down(self._why_down(queue))
+        elif queue.waited_ticks > _PATIENCE_TICKS + TICKS_PER_S * self.members.longest_lease_s:
+            queue.go_down(f"its node {self.members.name_of(placement.leader)} can't be reached")
+        elif is_there or rightful != placement.leader:
+            queue.trouble = None
+        if leader is not None and is_there and queue.remote is None and queue.needs_leader():
+            queue.remote = RemoteQueue(queue, leader)
+        if queue.needs_leader() or (not is_there and not queue.is_down()):
+            self.watched[queue] = None
+
+    def _may_lead(self, queue: ClusterQueue, peer: Peer) -> bool:
+        """Its link can be ahead of what this node has heard from etcd, or outlast its lease."""
+        member = self.members.known.get(peer.disk) or Member(peer.disk, peer.name, 0, "", 0)
+        as_linked = member._replace(incarnation=peer.incarnation)
+        return placing.may_lead(queue.placement, as_linked, queue.durable)
+
+    def _why_down(self, queue: ClusterQueue) -> str:
+        rule, placement, known = queue.rule(), queue.placement, self.members.known
+        barred = placing.barred(rule, placement, known)
+        if placing.needs_promotion(rule, placement, known):
+            where = ", ".join(sorted(map(self.members.name_of, barred)))
+            cause = f"the repair or restore of {where}" if where else "its nodes were forgotten"
+            return (
+                f"no copy is known to be complete since {cause}; "
+                "choose one with `amqp-server cluster promote`"
+            )
+        names = [
+            self.members.name_of(disk)
+            for disk in placement.in_sync
+            if disk not in barred and disk in known
+        ]
+        if len(names) == 1:
+            return f"its node {names[0]} is away, and no other has all its messages"
+        return f"its nodes {', '.join(names)} are away, and no other has all its messages"

@@ -1,0 +1,1 @@
+"""Copies of a queue, and the records that keep them equal."""

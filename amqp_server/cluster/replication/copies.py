@@ -1,0 +1,290 @@
+"""This node's copy of a queue: its backlogs, and the records that make another copy equal.
+
+    PUT      role, seq, rank, durable, due_ms, address, header, body, time_ms, notes
+    REMOVE   role, seq, body bytes or -1, acknowledged
+    RETURNS  role, seq, count
+    PURGE    role, the seqs that stay
+    SEEN     role, spans of seqs that it now holds or knows to be settled; see `seen`
+    CONSUMED role                   the queue has had a consumer
+
+A role is a backlog's place in `Queue.backlogs()`. Applying a record twice changes nothing.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any, Final
+
+from amqp_server.cluster.replication.replication import Records
+from amqp_server.cluster.replication.seen import Seen
+from amqp_server.persistence.backlog import Backlog, ChangeListener
+from amqp_server.persistence.copying import out_messages, page_holding, place_at, reclaim
+from amqp_server.persistence.message import Message
+from amqp_server.persistence.page import GONE, SLOT_BITS, SLOT_MASK, Page
+from amqp_server.persistence.store import Store
+
+PUT: Final = 1
+REMOVE: Final = 2
+RETURNS: Final = 3
+PURGE: Final = 4
+SEEN: Final = 5
+CONSUMED: Final = 6
+
+MESSAGES: Final = 0
+OUTBOX: Final = 1
+WAITING: Final = 2
+ROLES: Final = 3
+
+RECORD_BYTES: Final = 32
+_IS_HELD: Final = bytes([GONE, *[1] * 255])
+
+
+def held_slots(page: Page | None) -> bytes:
+    return b"" if page is None else bytes(page.states).translate(_IS_HELD).rstrip(b"\0")
+
+
+def put_record(role: int, seq: int, rank: int, durable: bool, due_ms: int, it: Message) -> object:
+    return [
+        PUT,
+        role,
+        seq,
+        rank,
+        durable,
+        due_ms,
+        it.address,
+        it.header,
+        it.body,
+        it.time_ms,
+        it.notes,
+    ]
+
+
+class Recorder(ChangeListener):
+    def __init__(
+        self,
+        role: int,
+        backlog: Backlog,
+        seen: Seen,
+        record: Callable[[object, int], None],
+        on_damage: Callable[[], None],
+    ) -> None:
+        self._role = role
+        self._backlog = backlog
+        self._seen = seen
+        self._record = record
+        self._on_damage = on_damage
+
+    def put(self, seq: int, rank: int, durable: bool, due_ms: int, message: Message) -> None:
+        self._seen.note(seq)
+        record = put_record(self._role, seq, rank, durable, due_ms, message)
+        self._record(record, message.memory_bytes)
+
+    def remove(self, seq: int, body_bytes: int, acknowledged: bool) -> None:
+        self._record([REMOVE, self._role, seq, body_bytes, acknowledged], RECORD_BYTES)
+
+    def set_returns(self, seq: int, count: int) -> None:
+        self._record([RETURNS, self._role, seq, count], RECORD_BYTES)
+
+    def purge(self) -> None:
+        self._record([PURGE, self._role, out_messages(self._backlog)], RECORD_BYTES)
+
+    def set_aside(self) -> None:
+        self._on_damage()
+
+
+class Copy:
+    def __init__(self, store: Store, queue_id: str, durable: bool) -> None:
+        self.backlogs: list[Backlog | None] = [None] * ROLES
+        self.seen = [Seen() for _ in range(ROLES)]
+        self.has_seen_record = True  # false if an earlier release or a single node stored it
+        self.offline_since_ms: int | None = None
+        self.has_had_consumer = False  # not stored: an auto-delete queue outlasts a restart
+        self._own_pages: dict[int, int] = {}  # while it leads, where its numbering began, by role
+        self._store = store
+        self._key: list[object] = ["copy", queue_id]
+        self._durable = durable
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.backlogs = [self._store.backlogs.get(id) for id in saved["backlogs"]]
+        self.offline_since_ms = saved["offline_since_ms"]
+        self.has_seen_record = saved.get("seen") is not None
+        if self.has_seen_record:
+            self.seen = [Seen(spans) for spans in saved["seen"]]
+
+    def save(self) -> None:
+        if self._durable:
+            saved = {
+                "backlogs": [None if backlog is None else backlog.id for backlog in self.backlogs],
+                "offline_since_ms": self.offline_since_ms,
+                "seen": self.seen_spans() if self.has_seen_record else None,
+            }
+            self._store.define(self._key, saved)
+        for seen in self.seen:
+            seen.is_changed = False
+
+    def rename(self, queue_id: str) -> None:
+        self.forget()
+        self._key = ["copy", queue_id]
+        self.save()
+
+    # What it has seen
+
+    def seen_spans(self) -> list[object]:
+        return [seen.spans() for seen in self.seen]
+
+    def save_seen(self) -> None:
+        if any(seen.is_changed for seen in self.seen):
+            self.save()
+
+    def forget_seen(self) -> None:
+        """It has lost messages, so that it lacks one no longer shows that it was settled."""
+        self.seen, self.has_seen_record = [Seen() for _ in range(ROLES)], True
+        self.save()
+
+    def begin_seen(self, was_in_sync: bool) -> None:
+        """For a copy with no record. One that was in sync knows all up to its last message."""
+        for role, backlog in self.present() if was_in_sync else []:
+            ends = [page.seq(0) + page.count for page in backlog.pages.values()]
+            self.seen[role].add(0, max(ends) if ends else backlog.next_page << SLOT_BITS)
+        self.has_seen_record = True
+        self.save()
+
+    # Its part in leading
+
+    def number_from(self, first_page: int) -> None:
+        """Call this as it begins to lead, and whenever it has opened another backlog."""
+        for role, backlog in self.present():
+            if role not in self._own_pages:
+                for page in backlog.pages.values():
+                    self.seen[role].add_held(page)
+                backlog.start_pages(first_page)
+                self._own_pages[role] = backlog.next_page
+
+    def close_pages(self) -> None:
+        """Put later messages in new pages. It has seen all that its own pages ever held."""
+        for role, backlog in self.present():
+            backlog.start_pages(0)
+            first_page = self._own_pages.get(role, backlog.next_page)
+            self.seen[role].add(first_page << SLOT_BITS, backlog.next_page << SLOT_BITS)
+
+    def stop_numbering(self) -> None:
+        self.close_pages()
+        self._own_pages = {}
+
+    def adopt(self, records: Records, taken: Records) -> None:
+        """Put in the offered messages that it hasn't seen, and add their records to `taken`.
+
+        Raises as `apply` does. The backlogs must be there.
+        """
+        page_key, slots, adopted_seq = (-1, -1), b"", -1
+        for each in records:
+            record: list[Any] = each
+            role, seq = record[1], record[2]
+            backlog = self.backlog(role)
+            if page_key != (role, seq >> SLOT_BITS):
+                page_key, slots = (
+                    (role, seq >> SLOT_BITS),
+                    self.seen[role].slots_of(seq >> SLOT_BITS),
+                )
+            if record[0] == RETURNS and seq == adopted_seq:
+                backlog.set_returns(seq, record[3])
+                taken.append(record)
+            elif record[0] == PUT and not slots[seq & SLOT_MASK] and not page_holding(backlog, seq):
+                next_page = backlog.next_page
+                try:
+                    self.apply([record])
+                finally:
+                    backlog.next_page = next_page  # its own numbering must not go on from theirs
+                backlog.flag_redelivered(seq)
+                adopted_seq = seq
+                taken.append(record)
+
+    # Its messages
+
+    def backlog(self, role: int) -> Backlog:
+        backlog = self.backlogs[role]
+        if backlog is None:
+            backlog = self.backlogs[role] = self._store.open_backlog(self._durable)
+            self.save()
+        return backlog
+
+    def present(self) -> list[tuple[int, Backlog]]:
+        return [(role, each) for role, each in enumerate(self.backlogs) if each is not None]
+
+    def drop(self) -> None:
+        for _, backlog in self.present():
+            self._store.drop_backlog(backlog)
+        self.forget()
+
+    def forget(self) -> None:
+        """Its backlogs stay, for another owner."""
+        self._store.undefine(self._key)
+
+    def inventory(self) -> list[object]:
+        return [
+            [role, page.number, zlib.compress(held_slots(page), 1)]
+            for role, backlog in self.present()
+            for page in backlog.pages.values()
+            if page.live
+        ]
+
+    def apply(self, records: Records) -> None:
+        """Raises `OSError`, `DamagedData` or `Unreadable`, with the earlier records applied."""
+        for each in records:
+            record: list[Any] = each
+            operation: int = record[0]
+            backlog = self.backlog(record[1])
+            if operation == PURGE:
+                _purge(backlog, record[2])
+            elif operation == SEEN:
+                for first, end in record[2]:
+                    self.seen[record[1]].add(first, end)
+            elif operation == CONSUMED:
+                self.has_had_consumer = True
+            elif page_holding(backlog, record[2]) is None:
+                if operation == PUT:
+                    _put(backlog, record)
+                    self.seen[record[1]].note(record[2])
+            elif operation == REMOVE:
+                _remove(backlog, record[2], record[3], record[4])
+            elif operation == RETURNS:
+                backlog.set_returns(record[2], record[3])
+
+
+def _put(backlog: Backlog, record: list[Any]) -> None:
+    message = Message(record[6], record[7], record[8], record[9], record[10])
+    place_at(backlog, record[2], record[3], record[4], record[5], message)
+    if record[4]:
+        backlog.records.end_run()
+        backlog.records.put(backlog.id, record[2], record[3], record[5], message)
+
+
+def _take(backlog: Backlog, seq: int, body_bytes: int) -> int:
+    """Make a message out, and return its size."""
+    if body_bytes < 0:
+        message = backlog.read(seq)
+        body_bytes = 0 if message is None else len(message.body)
+    if backlog.damaged:  # a read has set some aside, and the leader's word goes for those too
+        reclaim(backlog)
+    backlog.take(seq, body_bytes)
+    return body_bytes
+
+
+def _remove(backlog: Backlog, seq: int, body_bytes: int, acknowledged: bool) -> None:
+    backlog.remove(seq, _take(backlog, seq, body_bytes), acknowledged)
+
+
+def _purge(backlog: Backlog, staying: list[int]) -> None:
+    backlog.give_back_damaged()
+    try:
+        for seq in staying:
+            if page_holding(backlog, seq) is not None:
+                message = backlog.read(seq)
+                if message is not None:
+                    backlog.take(seq, len(message.body))
+        backlog.purge()
+    finally:
+        reclaim(backlog)

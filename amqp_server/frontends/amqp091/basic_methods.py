@@ -1,0 +1,135 @@
+"""The methods that start, stop and steer consuming. Parameters are the methods' arguments."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pamqp.commands import Basic
+
+from amqp_server.broker.open_subscription import asks_for_subscription, open_subscription
+from amqp_server.broker.queues.arguments import check_consumer_values
+from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.settings import UNLIMITED
+from amqp_server.broker.topology import random_name
+from amqp_server.frontends.amqp091.consumer import ChannelConsumer
+from amqp_server.frontends.amqp091.direct_reply import ReplyConsumer
+from amqp_server.frontends.amqp091.topology_methods import queue_name
+from amqp_server.runtime.future import all_of
+from amqp_server.wire.errors import not_allowed, not_found, not_implemented, precondition_failed
+from amqp_server.wire.methods import encode_method
+from amqp_server.wire.properties import DIRECT_REPLY_TO
+from amqp_server.wire.tables import Table
+
+if TYPE_CHECKING:
+    from amqp_server.frontends.amqp091.channel import Channel
+
+
+def qos(channel: Channel, size_bytes: int, count: int, shared: bool) -> None:
+    """RabbitMQ leaves running consumers their limit, and its own clients rely on that.
+
+    kombu, through py-amqp, expects any other broker to change it, as the specification says.
+    """
+    if size_bytes:
+        raise not_implemented(f"prefetch_size!=0 ({size_bytes})")
+    reaches_running = channel.connection.peer.properties.get("product") == "py-amqp"
+    channel.deliveries.set_prefetch(count, shared, reaches_running)
+    channel.send(encode_method(Basic.QosOk))
+
+
+def consume(
+    channel: Channel,
+    name: str,
+    tag: str,
+    _no_local: bool,
+    no_ack: bool,
+    exclusive: bool,
+    nowait: bool,
+    arguments: Table,
+) -> None:
+    session, tag = channel.session, tag or random_name("amq.ctag-")
+    if channel.deliveries.has_tag(tag):
+        raise not_allowed(f"attempt to reuse consumer tag '{tag}'")
+    reply = None if nowait else encode_method(Basic.ConsumeOk, tag)
+    check_consumer_values(arguments.values, session.vhost.describe("queue", name))
+    session.broker.quota.admit(session, "consumer", tag, arguments)
+
+    def start(queue: Queue) -> None:
+        consumer = ChannelConsumer(channel, queue, tag, no_ack, exclusive, arguments)
+        channel.wait_for(channel.deliveries.start(consumer), lambda _: _announce(consumer, reply))
+
+    if name.encode() == DIRECT_REPLY_TO:
+        _consume_replies(channel, tag, no_ack, reply)
+    elif asks_for_subscription(arguments):
+        opened = channel.change(lambda: open_subscription(session, name, exclusive, arguments))
+        channel.wait_for(opened, start)
+    else:
+        start(session.queue(queue_name(channel, name), "read"))
+
+
+def _announce(consumer: ChannelConsumer, reply: bytes | None) -> None:
+    if consumer not in consumer.queue.consumers.all:
+        raise not_found(f"{consumer.queue.describe()} has just been deleted, or is down")
+    consumer.channel.reply(reply)
+    consumer.is_announced = True
+    consumer.queue.consumers.wake(consumer)
+
+
+def _consume_replies(channel: Channel, tag: str, no_ack: bool, reply: bytes | None) -> None:
+    if channel.deliveries.reply_consumer is not None:
+        raise precondition_failed("reply consumer already set")
+    if not no_ack:
+        raise precondition_failed("reply consumer cannot acknowledge")
+    channel.deliveries.reply_consumer = ReplyConsumer(channel, tag)
+    channel.reply(reply)
+
+
+def cancel(channel: Channel, tag: str, nowait: bool) -> None:
+    channel.deliveries.cancel(tag)
+    reply = None if nowait else encode_method(Basic.CancelOk, tag)
+    channel.reply_after(all_of(channel.deliveries.barriers()), reply)
+
+
+def get(channel: Channel, name: str, no_ack: bool) -> None:
+    _pull(channel, channel.session.queue(queue_name(channel, name), "read"), no_ack)
+
+
+def _pull(channel: Channel, queue: Queue, no_ack: bool) -> None:
+    channel.wait_for(queue.pull(), lambda got: _send_got(channel, queue, no_ack, *got), _give_back)
+
+
+def _give_back(got: tuple[Delivery | None, int]) -> None:
+    delivery = got[0]
+    if delivery is not None:
+        delivery.queue.requeue(delivery)
+
+
+def _send_got(
+    channel: Channel, queue: Queue, no_ack: bool, delivery: Delivery | None, left: int
+) -> None:
+    if delivery is None and left:  # the first message couldn't be read, and now it may be
+        _pull(channel, queue, no_ack)
+        return
+    if delivery is None:
+        for counters in queue.counters, channel.counters, queue.vhost.counters:
+            counters.get_empty += 1
+        channel.send(encode_method(Basic.GetEmpty))
+        return
+    message = delivery.hand_over()
+    tag = channel.deliveries.track(delivery, no_ack, UNLIMITED)
+    channel.output.get_ok(channel.number, tag, delivery.redelivered, message.address, left)
+    channel.output.content(channel.number, message.header, message.body)
+    channel.connection.touch()
+
+
+def recover_async(channel: Channel, requeue: bool) -> None:
+    if not requeue:
+        raise not_implemented("requeue=false")
+    channel.deliveries.requeue_all()
+
+
+def recover(channel: Channel, requeue: bool) -> None:
+    recover_async(channel, requeue)
+    channel.send(encode_method(Basic.RecoverOk))

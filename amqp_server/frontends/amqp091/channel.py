@@ -1,0 +1,309 @@
+"""One channel: which frame goes where, and when.
+
+A channel *waits* for a sync or another node before some replies, for an alarm to lift before a
+publish, for the output to drain before a get, and for the next turn after its share of this one.
+Its later frames are held meanwhile, and other channels go on. Changes with `nowait` in a row share
+a sync, for which the next method waits.
+
+It is *closing* from our channel.close to the client's close-ok, and discards frames till then.
+So it does with those behind the client's own close, which another of its threads may have sent.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final
+
+from pamqp import commands
+
+from amqp_server.broker.counters import Counters
+from amqp_server.broker.session import Session
+from amqp_server.frontends.amqp091.deliveries import Deliveries
+from amqp_server.frontends.amqp091.handlers import HANDLERS, is_nowait_change
+from amqp_server.frontends.amqp091.publishing import Publishing
+from amqp_server.frontends.amqp091.transaction import Transaction
+from amqp_server.frontends.amqp091.turn_budget import METHOD_COST
+from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.log_limit import limited_log
+from amqp_server.runtime.scheduler import Job, Scheduler
+from amqp_server.wire.errors import ChannelError, FatalError, ReplyCode, unexpected
+from amqp_server.wire.frames import (
+    ACK,
+    BODY,
+    GET,
+    HEADER,
+    METHOD,
+    NACK,
+    PUBLISH,
+    REJECT,
+    read_index,
+    read_tag,
+)
+from amqp_server.wire.methods import decode_arguments, encode_close, encode_method, method_name
+from amqp_server.wire.output import Output
+
+if TYPE_CHECKING:
+    from amqp_server.frontends.amqp091.connection import Connection
+
+log: Final = limited_log(__name__)
+
+_HELD_FRAME_BYTES: Final = 100  # what Python adds to a held payload
+
+
+class _Wait:
+    def __init__(
+        self,
+        future: Future,
+        then: Callable[[Any], None],
+        abandon: Callable[[Any], None] | None,
+        method_index: int,
+    ) -> None:
+        self.future = future
+        self.then = then
+        self.method_index = method_index
+        self._abandon = abandon
+
+    def give_up(self) -> None:
+        if self._abandon is not None and self.future.error is None:
+            self._abandon(self.future.value)
+
+
+class Channel(Job):
+    def __init__(self, connection: Connection, session: Session, number: int) -> None:
+        super().__init__(True)
+        self.connection = connection
+        self.scheduler: Scheduler = connection.scheduler
+        self.output: Output = connection.output
+        self.session = session
+        self.number = number
+        self.counters = Counters()
+        self.last_queue = ""  # what an empty queue name means
+        self.transaction: Transaction | None = None
+        self.is_waiting = False
+        self.is_closing = False
+        self._is_blocked = False
+        self._lets_acks_pass = False
+        self._catalog = session.broker.catalog
+        self._awaited: _Wait | None = None
+        self._unsynced: Future | None = None  # the last of a row of changes with `nowait`
+        self._held: deque[tuple[int, bytes]] = deque()
+        self.publishing = Publishing(self)
+        self.deliveries = Deliveries(self)
+
+    def on_frame(self, kind: int, data: bytes, at: int, end: int) -> None:
+        if self.is_waiting and not self._may_pass(kind, data, at, end):
+            self._held.append((kind, data[at:end]))
+            self.connection.flow.held_bytes += end - at + _HELD_FRAME_BYTES
+            return
+        try:
+            if self.is_closing:
+                self._on_frame_while_closing(kind, data, at, end)
+            elif kind == METHOD:
+                self._on_method(data, at, end)
+            elif kind == HEADER:
+                self.publishing.on_header(data[at:end])
+            elif kind == BODY:
+                self.publishing.on_body(data, at, end)
+            else:
+                raise unexpected(f"a heartbeat is not expected on channel {self.number}")
+        except ChannelError as error:
+            self.fail(error, self.connection.method_index if kind == METHOD else PUBLISH)
+
+    def _on_method(self, data: bytes, at: int, end: int) -> None:
+        index = self.connection.method_index = read_index(data, at, end)
+        if self.publishing.expects_content:
+            raise self.publishing.interrupted()
+        if self._unsynced is not None and not is_nowait_change(index, data[at + 4 : end]):
+            unsynced, self._unsynced = self._unsynced, None
+            if not unsynced.is_ready:
+                self._put_off(data[at:end])
+                self.reply_after(unsynced, None)
+                return
+        if index == PUBLISH:
+            if self.session.broker.alarms.is_raised:
+                self._block(data[at:end])
+            else:
+                self.publishing.on_publish(data, at + 4, end)
+        elif index == ACK:
+            self.deliveries.ack(read_tag(data, at + 4, end), data[end - 1] & 1 != 0)
+        elif index == NACK:
+            tag = read_tag(data, at + 4, end)
+            self.deliveries.nack(tag, data[end - 1] & 1 != 0, data[end - 1] & 2 != 0)
+        elif index == REJECT:
+            self.deliveries.reject(read_tag(data, at + 4, end), data[end - 1] & 1 != 0)
+        elif index == GET and self.connection.flow.is_full():
+            self._put_off(data[at:end])
+            self.connection.flow.when_drained(self)
+        else:
+            self._on_control_method(index, decode_arguments(index, data[at + 4 : end]))
+            self.spend(METHOD_COST + (end - at) // 16)
+
+    def _on_control_method(self, index: int, arguments: list[object]) -> None:
+        if index == commands.Channel.Close.index:
+            self._release()
+            self.wait_for(self.connection.released(), lambda _: self._close_ok())
+            return
+        handler = HANDLERS.get(index)
+        if handler is None:
+            raise self._unexpected_method(index)
+        self.scheduler.settle()  # so that it sees the effects of all that came before it
+        if not self.is_closing:
+            handler(self, *arguments)
+
+    def _unexpected_method(self, index: int) -> FatalError:
+        if index == commands.Channel.Open.index:
+            return FatalError(ReplyCode.CHANNEL_ERROR, "second 'channel.open' seen")
+        return FatalError(
+            ReplyCode.COMMAND_INVALID,
+            f"unexpected method '{method_name(index)}' on channel {self.number}",
+        )
+
+    def send(self, payload: bytes) -> None:
+        self.connection.send(self.number, payload)
+
+    # Waiting
+
+    def wait_for(
+        self,
+        future: Future,
+        then: Callable[[Any], None],
+        abandon: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Give its value to `then`, or to `abandon` if the channel ends first. Its error raises."""
+        if future.is_ready:
+            then(future.result())
+            return
+        self.is_waiting = True
+        self._awaited = _Wait(future, then, abandon, self.connection.method_index)
+        future.when_ready(lambda: self.scheduler.soon(self))
+
+    def reply_after(self, future: Future, payload: bytes | None) -> None:
+        self.wait_for(future, lambda _: self.reply(payload))
+
+    def reply(self, payload: bytes | None) -> None:
+        """None is the reply to a method with `nowait`."""
+        if payload is not None:
+            self.send(payload)
+
+    def change(self, action: Callable[[], object]) -> Future:
+        """Change definitions, unless the channel has ended by the time that can be done."""
+        return self._catalog.change(lambda: None if self.is_closing else action())
+
+    def unless_nowait(self, change: Future, nowait: bool) -> Future:
+        """What the method that made `change` must wait for."""
+        if not nowait or change.is_ready or not self._catalog.may_share_syncs():
+            return change
+        self._unsynced = change
+        return resolved(change.value)
+
+    def spend(self, cost: int) -> None:
+        connection = self.connection
+        is_open = connection.channels.get(self.number) is self
+        if connection.share.spend(cost) and is_open and not self.is_waiting:
+            self.is_waiting = True
+            connection.share.wait(self)
+
+    def _put_off(self, method: bytes) -> None:
+        self.is_waiting = True
+        self._held.appendleft((METHOD, method))
+        self.connection.flow.held_bytes += len(method) + _HELD_FRAME_BYTES
+
+    def _block(self, publish: bytes) -> None:
+        self._put_off(publish)
+        self._is_blocked = True
+        self._lets_acks_pass = self.transaction is None
+        self.connection.flow.block()
+        for _ in range(len(self._held)):  # those that were held for another reason
+            kind, payload = self._take_held()
+            self.on_frame(kind, payload, 0, len(payload))
+
+    def unblock(self) -> None:
+        if self._is_blocked:
+            self._is_blocked = self._lets_acks_pass = False
+            self.scheduler.soon(self)
+
+    def _may_pass(self, kind: int, data: bytes, at: int, end: int) -> bool:
+        """Consumers must go on draining under an alarm, so their acks overtake held publishes."""
+        if not self._lets_acks_pass or kind != METHOD:
+            return False
+        index = read_index(data, at, end)
+        if index == ACK or index == NACK or index == REJECT:  # noqa: SIM109
+            return True
+        self._lets_acks_pass = index == PUBLISH
+        return False
+
+    def _take_held(self) -> tuple[int, bytes]:
+        kind, payload = self._held.popleft()
+        self.connection.flow.held_bytes -= len(payload) + _HELD_FRAME_BYTES
+        return kind, payload
+
+    def run(self) -> None:
+        """The wait is over."""
+        if not self.is_waiting:
+            return
+        self.is_waiting = False
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            try:
+                self.connection.method_index = awaited.method_index
+                awaited.then(awaited.future.result())
+            except ChannelError as error:
+                self.fail(error, awaited.method_index)
+            except FatalError as error:
+                self.connection.fail(error)
+        while self._held and not self.is_waiting:
+            kind, payload = self._take_held()
+            self.connection.on_frame(kind, self.number, payload, 0, len(payload))
+        self.connection.touch()
+        self.connection.finish_if_idle()
+
+    # Closing
+
+    def fail(self, error: ChannelError, method_index: int) -> None:
+        client = self.connection.peer.describe()
+        log.info("closing channel %d of the connection from %s: %s", self.number, client, error)
+        self._release()
+        self.is_closing = True
+        self.unblock()
+        self.publishing.confirms.close()
+        self.send(encode_close(commands.Channel.Close, error, method_index))
+
+    def _on_frame_while_closing(self, kind: int, data: bytes, at: int, end: int) -> None:
+        index = read_index(data, at, end) if kind == METHOD else 0
+        if index == commands.Channel.Close.index:
+            close_ok = encode_method(commands.Channel.CloseOk)
+            self.reply_after(self.connection.released(), close_ok)
+        elif index == commands.Channel.CloseOk.index:
+            self.connection.remove_channel(self)
+        elif index == commands.Channel.Open.index:
+            self.connection.method_index = index
+            raise self._unexpected_method(index)
+
+    def _close_ok(self) -> None:
+        self.publishing.confirms.close()
+        self.connection.remove_channel(self)
+        self.connection.just_closed.add(self.number)
+        self.send(encode_method(commands.Channel.CloseOk))
+
+    def _release(self) -> None:
+        if self.transaction is not None:
+            self.transaction.rollback()
+        self.publishing.forget_content()
+        self.deliveries.release()
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            awaited.future.when_ready(awaited.give_up)
+        self.connection.note_unsafe(self.publishing.confirms.awaited() + self.deliveries.barriers())
+
+    def discard(self) -> None:
+        """The connection is ending."""
+        self._release()
+        self.publishing.confirms.close()
+        self.is_closing = True
+        self.is_waiting = False
+        while self._held:
+            self._take_held()
+        self.connection.remove_channel(self)

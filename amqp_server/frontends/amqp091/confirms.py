@@ -1,0 +1,57 @@
+"""Decide when a publisher may be told that its message is safe.
+
+A confirm waits until every queue that the message reached has it safe, and for the confirms of
+all that the channel published before. They therefore come in bursts, one frame for many.
+Publishes that wait for other nodes are followed without confirms too, to bound their size.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from amqp_server.broker.routing.destination import PENDING
+from amqp_server.broker.routing.receipts import Receipts
+from amqp_server.persistence.message import Message
+from amqp_server.wire.frames import ACK, NACK
+
+if TYPE_CHECKING:
+    from amqp_server.frontends.amqp091.channel import Channel
+
+
+class Confirms(Receipts):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel.session.broker.catalog)
+        self.is_on = False
+        self._channel = channel
+        self._last_tag = 0
+
+    def turn_on(self) -> None:
+        if not self.is_on:
+            self.is_on = True
+            self._last_tag = -self.unreported()  # those came too early to have a number
+
+    def unconfirmed(self) -> int:
+        return self.unreported() if self.is_on else 0
+
+    def note(self, outcome: int, message: Message) -> None:
+        size_bytes = message.memory_bytes if outcome & PENDING else 0
+        self._channel.connection.flow.pending_bytes += size_bytes
+        self.add(outcome, size_bytes)
+
+    def report(self, verdict: int, count: int, size_bytes: int) -> None:
+        channel = self._channel
+        channel.connection.flow.pending_bytes -= size_bytes
+        channel.connection.touch()
+        self._last_tag += count
+        count = min(count, self._last_tag)
+        if self.is_on and count > 0:
+            channel.output.confirm(
+                channel.number, NACK if verdict else ACK, self._last_tag, count > 1
+            )
+            channel.counters.confirm += count
+            channel.session.vhost.counters.confirm += count
+
+    def close(self) -> None:
+        self._channel.connection.flow.pending_bytes -= self.stop()

@@ -1,0 +1,54 @@
+"""Direct reply-to: replies go straight to the requester's channel, through no queue."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Final
+
+from amqp_server.broker.routing.destination import ACCEPTED, REFUSED, Destination
+from amqp_server.broker.routing.routes import REPLY_PREFIX
+from amqp_server.broker.topology import random_name
+from amqp_server.persistence.message import Message
+from amqp_server.wire.properties import Summary
+
+if TYPE_CHECKING:
+    from amqp_server.frontends.amqp091.channel import Channel
+
+MAX_UNSENT_BYTES: Final = 64 * 1024 * 1024
+
+
+class ReplyConsumer(Destination):
+    def __init__(self, channel: Channel, tag: str) -> None:
+        prefix = REPLY_PREFIX.decode() + channel.session.broker.catalog.reply_mark
+        super().__init__("reply", random_name(prefix), False)
+        self.tag = tag
+        self._channel = channel
+        self._is_stopped = False
+        channel.publishing.publisher.reply_address = self.name
+        channel.session.vhost.routing.addressable[self.name.encode()] = self
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._channel.publishing.publisher.reply_address = None
+        del self._channel.session.vhost.routing.addressable[self.name.encode()]
+        self._channel.session.broker.version += 1
+
+    def would_refuse(self, message: Message) -> bool:
+        """A requester that doesn't read has no queue in which replies could wait."""
+        return self._channel.output.size_bytes > MAX_UNSENT_BYTES
+
+    def publish(self, message: Message, summary: Summary) -> int:
+        if self._is_stopped:
+            return ACCEPTED
+        if self.would_refuse(message):
+            return REFUSED
+        channel = self._channel
+        tag = channel.deliveries.unacked.add(None)
+        channel.output.deliver(channel.number, self.tag.encode(), tag, False, message.address)
+        channel.output.content(channel.number, message.header, message.body)
+        channel.connection.flow.delivered_mark = channel.output.size_bytes
+        channel.connection.touch()
+        channel.counters.count_delivery(False, True, False)
+        channel.session.vhost.counters.count_delivery(False, True, False)
+        return ACCEPTED

@@ -1,0 +1,118 @@
+"""Flow control for one connection: when it isn't read, and when it gets no more messages.
+
+Every buffer that a client can fill has its bound here. Channels keep the counts up to date.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from pamqp import commands
+
+from amqp_server.broker.broker import Broker
+from amqp_server.frontends.amqp091.consumer import Stalled
+from amqp_server.runtime.scheduler import Callback, Job, Scheduler
+from amqp_server.wire.errors import precondition_failed
+from amqp_server.wire.methods import encode_method
+from amqp_server.wire.output import Output
+
+if TYPE_CHECKING:
+    from amqp_server.frontends.amqp091.connection import Connection
+
+FULL_BYTES: Final = 256 * 1024  # with this much unsent, a client gets no more messages
+MAX_REPLY_BYTES: Final = 4 * 1024 * 1024  # with this much unsent besides them, it isn't read
+MAX_HELD_BYTES: Final = 1024 * 1024  # nor with this much input waiting on its channels
+MAX_PENDING_BYTES: Final = 8 * MAX_HELD_BYTES
+MAX_BLOCKED_BYTES: Final = 32 * MAX_HELD_BYTES  # or with its part of this, while it is blocked
+MAX_UNFINISHED_BYTES: Final = 512 * 1024 * 1024  # or four of the largest messages, if that is more
+
+
+class Flow:
+    def __init__(self, connection: Connection) -> None:
+        self.held_bytes = 0
+        self.unfinished_bytes = 0  # in the half-sent bodies and open transactions of all channels
+        self.pending_bytes = 0  # of its publishes that wait for other nodes
+        self.delivered_mark = 0  # the output's size after the last delivery
+        self.stored_position = 0  # of its last stored publish
+        self.is_blocked = False
+        self.stalled = Stalled()  # consumers that wait for the output to drain
+        self._connection = connection
+        self._broker: Broker = connection.broker
+        self._scheduler: Scheduler = connection.scheduler
+        self._output: Output = connection.output
+        self._awaited_position = 0
+        self._when_drained: list[Job] = []
+        self._unblock: Callable[[], None] = self._on_unblocked
+
+    def on_sent(self) -> None:
+        self.delivered_mark = min(self.delivered_mark, self._output.size_bytes)
+        if not self.is_full():
+            self.stalled.wake()
+            while self._when_drained:
+                self._scheduler.soon(self._when_drained.pop())
+
+    def is_full(self) -> bool:
+        return self._output.size_bytes >= FULL_BYTES
+
+    def when_drained(self, job: Job) -> None:
+        self._when_drained.append(job)
+
+    def is_held_back(self) -> bool:
+        """Whether we have stopped reading for reasons of our own."""
+        journal = self._scheduler.journal
+        if self._awaited_position > journal.synced or self.pending_bytes > MAX_PENDING_BYTES:
+            return True
+        if self.stored_position > journal.synced and journal.is_congested():
+            self._awaited_position = self.stored_position
+            self._scheduler.after_sync(self.stored_position, Callback(self._connection.touch))
+            return True
+        if (
+            self.is_blocked
+            and self.held_bytes * self._broker.alarms.count_blocked() > MAX_BLOCKED_BYTES
+        ):
+            return True
+        return (
+            self.held_bytes > MAX_HELD_BYTES
+            or self._connection.framing.is_paused
+            or self._connection.share.is_used_up
+        )
+
+    def wants_input(self) -> bool:
+        unread_bytes = self._output.size_bytes - self.delivered_mark
+        return not self.is_held_back() and unread_bytes <= MAX_REPLY_BYTES
+
+    def add_unfinished(self, size_bytes: int) -> None:
+        self.unfinished_bytes += size_bytes
+        limit_bytes = max(MAX_UNFINISHED_BYTES, 4 * self._broker.max_message_bytes)
+        if self.unfinished_bytes > limit_bytes:
+            raise precondition_failed(
+                f"this connection's half-sent messages and open transactions have grown past "
+                f"{limit_bytes} bytes; finish some before starting more"
+            )
+
+    def block(self) -> None:
+        """A publish has met an alarm."""
+        if not self.is_blocked:
+            self.is_blocked = True
+            self._broker.alarms.when_lifted(self._unblock)
+            if self._connection.peer.supports("connection.blocked"):
+                reason = " and ".join(self._broker.alarms.reasons.values())
+                self._connection.send(0, encode_method(commands.Connection.Blocked, reason))
+
+    def block_if_unread(self) -> None:
+        """The journal can't be written, so a publisher that waits for it won't meet the alarm."""
+        if self._awaited_position > self._scheduler.journal.synced:
+            self.block()
+
+    def _on_unblocked(self) -> None:
+        self.is_blocked = False
+        if self._connection.peer.supports("connection.blocked"):
+            self._connection.send(0, encode_method(commands.Connection.Unblocked))
+        for channel in self._connection.channels.values():
+            channel.unblock()
+
+    def stop(self) -> None:
+        self._broker.alarms.forget(self._unblock)

@@ -1,0 +1,182 @@
+"""Everything in the broker that happens later: this turn, at a time, or after a sync.
+
+Whoever drives the turn sets `now_ms` and calls the `run_` methods. No other clock is read.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from typing import Final
+
+from amqp_server.persistence.journal import Journal
+from amqp_server.persistence.message import NEVER
+
+CHORE_MESSAGES: Final = 1000  # how many messages background work may handle before it yields
+CHORE_BYTES: Final = 8 * 1024 * 1024  # and how much it may bring into memory in one turn
+
+
+class Job:
+    """Work for the end of the turn. However often it is asked for, it runs once."""
+
+    def __init__(self, handles_input: bool = False) -> None:
+        self.is_scheduled = False
+        self.handles_input = handles_input  # so it must not run in the midst of other input
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+class Callback(Job):
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__(True)
+        self._callback = callback
+
+    def run(self) -> None:
+        self._callback()
+
+
+class Timer:
+    """With `real_time` it times the network or the machine, so a test's clock jump leaves it be."""
+
+    def __init__(
+        self, scheduler: Scheduler, callback: Callable[[], None], real_time: bool = False
+    ) -> None:
+        self.real_time = real_time
+        self.due_ms = NEVER
+        self.ticket = 0  # names its entry in the heap; 0 while it has none
+        self.callback = callback
+        self._scheduler = scheduler
+
+    def set(self, due_ms: int) -> None:
+        self.cancel()
+        if due_ms != NEVER:
+            self.due_ms = due_ms
+            self.ticket = self._scheduler.add_timer(self)
+
+    def set_after(self, delay_ms: int) -> None:
+        self.set(self._scheduler.now_ms + delay_ms)
+
+    def set_by(self, due_ms: int) -> None:
+        """Fire then, unless it is already set to fire sooner."""
+        if due_ms < self.due_ms:
+            self.set(due_ms)
+
+    def cancel(self) -> None:
+        if self.ticket:
+            self._scheduler.remove_timer(self.ticket)
+        self.due_ms = NEVER
+        self.ticket = 0
+
+
+class Scheduler:
+    def __init__(self, journal: Journal, now_ms: int) -> None:
+        self.now_ms = now_ms
+        self.chore_bytes = 0  # of the messages that have died or been let go in this turn
+        self.lead_ms = 0  # over the wall clock, once that has been stepped
+        self.journal = journal
+        self.on_bug: Callable[[Exception], None] = _raise  # a server ends its process instead
+        self._jobs: list[Job] = []
+        self._input_jobs: list[Job] = []
+        self._timers: dict[int, Timer] = {}
+        self._heap: list[tuple[int, int]] = []  # (due_ms, ticket), also of cancelled timers
+        self._next_ms = NEVER
+        self._tickets = 0
+        self._after_sync: dict[int, list[Job]] = {}
+        self._synced = journal.synced
+
+    def soon(self, job: Job) -> None:
+        if not job.is_scheduled:
+            job.is_scheduled = True
+            (self._input_jobs if job.handles_input else self._jobs).append(job)
+
+    def has_jobs(self) -> bool:
+        return len(self._jobs) + len(self._input_jobs) > 0
+
+    def settle(self) -> None:
+        """Finish what the input so far has set off: deliveries, dead letters, confirms."""
+        while self._jobs:
+            jobs, self._jobs = self._jobs, []
+            self._run(jobs)
+
+    def run_jobs(self) -> None:
+        self.settle()
+        while self._input_jobs:
+            jobs, self._input_jobs = self._input_jobs, []
+            self._run(jobs)
+            self.settle()
+
+    def _run(self, jobs: list[Job]) -> None:
+        """A job's error, of whatever kind, must not pass for one of the caller's own."""
+        try:
+            for job in jobs:
+                job.is_scheduled = False
+                job.run()
+        except Exception as error:
+            self.on_bug(error)
+
+    def after_sync(self, position: int, job: Job) -> None:
+        """Schedule `job` once the journal is safe up to `position`."""
+        if position <= self.journal.synced:
+            self.soon(job)
+        else:
+            self.journal.hurry(position)
+            self._after_sync.setdefault(position, []).append(job)
+
+    def note_syncs(self) -> None:
+        while self._synced < self.journal.synced:
+            self._synced += 1
+            for job in self._after_sync.pop(self._synced, []):
+                self.soon(job)
+
+    def add_timer(self, timer: Timer) -> int:
+        self._tickets += 1
+        self._timers[self._tickets] = timer
+        heapq.heappush(self._heap, (timer.due_ms, self._tickets))
+        self._next_ms = min(self._next_ms, timer.due_ms)
+        return self._tickets
+
+    def remove_timer(self, ticket: int) -> None:
+        del self._timers[ticket]
+        if len(self._heap) > 2 * len(self._timers) + 64:
+            self._heap = sorted([(timer.due_ms, key) for key, timer in self._timers.items()])
+
+    def timers(self) -> dict[int, Timer]:
+        """Those that are set, by rising ticket."""
+        return self._timers
+
+    def next_timer_ms(self) -> int:
+        """No timer is due sooner."""
+        return self._next_ms
+
+    def run_timers(self) -> None:
+        """Fire what is due. A timer that is set again for now waits for the next call."""
+        self.chore_bytes = 0
+        if self._next_ms > self.now_ms:
+            return
+        due: list[int] = []
+        while self._heap and self._heap[0][0] <= self.now_ms:
+            due.append(heapq.heappop(self._heap)[1])
+        self._next_ms = self._heap[0][0] if self._heap else NEVER
+        for ticket in due:
+            timer = self._timers.get(ticket)
+            if timer is not None:
+                timer.cancel()
+                timer.callback()
+
+    def chore_budget(self) -> int:
+        """How many messages background work may move now: none while the disk is behind."""
+        return 0 if self.journal.is_congested() or self.has_moved_enough() else CHORE_MESSAGES
+
+    def has_moved_enough(self) -> bool:
+        return self.chore_bytes > CHORE_BYTES
+
+    def next_chore_ms(self) -> int:
+        """When background work that ran out of budget should go on."""
+        return self.now_ms + (1 if self.journal.is_congested() else 0)

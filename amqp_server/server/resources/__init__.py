@@ -1,0 +1,1 @@
+"""Watch memory and disk space, and raise an alarm while either is short."""

@@ -1,0 +1,82 @@
+"""Watch memory and disk, and raise an alarm while either is short."""
+
+from collections.abc import Callable
+
+from amqp_server.broker.broker import Broker
+from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.runtime.log_limit import limited_log
+from amqp_server.runtime.loop import Loop
+from amqp_server.runtime.scheduler import Timer
+from amqp_server.server.resources.disk_space import Space
+from amqp_server.server.resources.heap import MIB, Heap
+from amqp_server.server.resources.memory import Memory
+from amqp_server.server.settings import Settings
+from amqp_server.server.storage import Storage
+
+log = limited_log(__name__)
+
+_INTERVAL_MS = 100
+_HASTY_INTERVAL_MS = 10  # while either would run out within a few ordinary intervals
+_IDLE_INTERVAL_MS = 500  # while nothing changes, and no burst could use up either in that time
+_AMPLE_BYTES = 2048 * MIB
+_LOOK_AHEAD_MS = 500
+
+
+class Resources:
+    def __init__(
+        self,
+        broker: Broker,
+        loop: Loop,
+        storage: Storage,
+        settings: Settings,
+        connections: Callable[[], list[Connection]],
+    ) -> None:
+        self._broker = broker
+        self._storage = storage
+        self._connections = connections
+        self._space = Space(broker.store, storage, settings)
+        self._heap = Heap(broker, loop)
+        self._memory = Memory(broker, self._heap, settings.memory_limit, connections)
+        self.memory_limit_bytes = self._memory.limit_bytes
+        self.disk_free_limit_bytes = self._space.limit_bytes
+        self.memory_bytes = self.disk_free_bytes = 0
+        self._interval_ms = _INTERVAL_MS
+        self._timer = Timer(broker.scheduler, self._check, real_time=True)
+        self._check()
+
+    def _check(self) -> None:
+        memory, space = self._memory, self._space
+        self._set("disk", space.is_short())
+        self._set("memory", memory.is_short())
+        if self._storage.journal.write_error is not None:
+            for connection in self._connections():
+                connection.flow.block_if_unread()
+        self._interval_ms = self._next_interval_ms()
+        self.memory_bytes, self.disk_free_bytes = memory.used_bytes, space.free_bytes
+        self._timer.set_after(self._interval_ms)
+
+    def _next_interval_ms(self) -> int:
+        memory, space = self._memory, self._space
+        rooms = memory.limit_bytes - memory.used_bytes, space.free_bytes - space.limit_bytes
+        taken = memory.used_bytes - self.memory_bytes, self.disk_free_bytes - space.free_bytes
+        if any(map(self._runs_out, rooms, taken)):
+            return _HASTY_INTERVAL_MS
+        is_idle = max(taken) < MIB and not self._broker.alarms.is_raised
+        return _IDLE_INTERVAL_MS if is_idle and min(rooms) > _AMPLE_BYTES else _INTERVAL_MS
+
+    def _runs_out(self, room_bytes: int, taken_bytes: int) -> bool:
+        expected_bytes = taken_bytes * _LOOK_AHEAD_MS // self._interval_ms
+        return expected_bytes > max(room_bytes, MIB)
+
+    def _set(self, resource: str, is_short: bool) -> None:
+        alarms = self._broker.alarms
+        if is_short and resource not in alarms.reasons:
+            log.warning("low on %s: publishers are blocked until that passes", resource)
+        elif not is_short and resource in alarms.reasons:
+            log.warning("no longer low on %s", resource)
+        alarms.set(resource, f"low on {resource}" if is_short else None)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._space.close()
+        self._heap.close()

@@ -1,3 +1,0 @@
-from management.cli.main import main
-
-main(prog_name="amqp-server")

@@ -1,4 +1,4 @@
-"""Move bytes between one socket and its `Connection`, without ever blocking.
+"""Move bytes between one socket and its `ClientConnection`, without ever blocking.
 
 Once the connection is closed, what it had left to say is sent, and the socket lingers until the
 client hangs up: closing it with unread input would reset it, and the client could lose the reason.
@@ -11,20 +11,16 @@ from __future__ import annotations
 import contextlib
 import socket
 import ssl
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable
+from typing import Final
 
-from amqp_server.frontends.amqp091.client_info import ClientInfo
-from amqp_server.frontends.amqp091.connection import CLOSED, OPEN, Connection
-from amqp_server.runtime.loop import Watcher
+from amqp_server.frontends.base import CLOSED, ClientConnection
+from amqp_server.runtime.loop import Loop, Watcher
 from amqp_server.runtime.pacing import Pace
 from amqp_server.runtime.poller import READ, WRITE
 from amqp_server.runtime.scheduler import Timer
 from amqp_server.server.tls import TlsFilter
 from amqp_server.server.transport import Transport
-from amqp_server.wire.frames import OVERHEAD
-
-if TYPE_CHECKING:
-    from amqp_server.server.listeners import ClientLinks
 
 _READ_BYTES: Final = 256 * 1024  # a connection's share of one turn
 _FEW_LINKS: Final = 16
@@ -33,21 +29,24 @@ _LINGER_MS: Final = 3000
 
 class ClientLink(Watcher):
     def __init__(
-        self, links: ClientLinks, sock: socket.socket, peer: ClientInfo, tls: TlsFilter | None
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        tls: TlsFilter | None,
+        connect: Callable[[Callable[[], None]], ClientConnection],
+        on_close: Callable[[ClientLink], None],
     ) -> None:
-        super().__init__(links.loop, sock.fileno())
-        self._links = links
+        super().__init__(loop, sock.fileno())
+        self._on_close = on_close
         self._socket = sock
         self._recv = sock.recv
         self._tls = tls
         self._is_closed = False
         self._has_said_all = False
-        self._is_dozing = False
+        self._ignored_bytes = 0  # while it dozes
         self._pace = Pace()
-        self._linger = Timer(links.loop.scheduler, self.close, real_time=True)
-        self.connection = Connection(
-            links.broker, links.logins, peer, links.heartbeat_s, self._on_touch
-        )
+        self._linger = Timer(loop.scheduler, self.close, real_time=True)
+        self.connection = connect(self._on_touch)
         self._transport = Transport(sock, tls, self.connection.output)
         if tls is None:
             self.connection.heartbeat.before_tick = self._doze
@@ -59,16 +58,15 @@ class ClientLink(Watcher):
         Being woken for each heartbeat would be most of what thousands of idle clients cost.
         """
         connection = self.connection
-        if self._is_dozing and connection.flow.wants_input():
+        if self._ignored_bytes and connection.flow.wants_input():
             self._read()
-        self._set_dozing(connection.state == OPEN and connection.framing.is_between_frames())
+        self._ignore(connection.ignorable_bytes())
 
-    def _set_dozing(self, is_dozing: bool) -> None:
-        if is_dozing != self._is_dozing and not self._is_closed:
-            self._is_dozing = is_dozing
+    def _ignore(self, size_bytes: int) -> None:
+        if size_bytes != self._ignored_bytes and not self._is_closed:
+            self._ignored_bytes = size_bytes
             with contextlib.suppress(OSError):  # macOS refuses once the client has gone
-                least_bytes = OVERHEAD + 1 if is_dozing else 1
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, least_bytes)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size_bytes + 1)
 
     def _on_touch(self) -> None:
         self.loop.touched.append(self)
@@ -79,8 +77,8 @@ class ClientLink(Watcher):
         if events & WRITE:
             self.connection.touch()
         if events & READ:
-            if self._is_dozing:
-                self._set_dozing(False)
+            if self._ignored_bytes:
+                self._ignore(0)
             if self.loop.can_pace:
                 self._read_at_pace()
             else:
@@ -119,7 +117,7 @@ class ClientLink(Watcher):
     def _receive(self, data: bytes) -> None:
         connection, tls = self.connection, self._tls
         if not len(data):
-            self._lose("the client closed its socket without connection.close")
+            self._lose(f"the client closed its socket without {connection.goodbye}")
         elif tls is None:
             connection.receive(data)
         elif connection.state != CLOSED:
@@ -135,7 +133,7 @@ class ClientLink(Watcher):
                 return
             connection.receive(plain)
             if tls.has_ended:
-                connection.abort("the client ended TLS without connection.close")
+                connection.abort(f"the client ended TLS without {connection.goodbye}")
 
     def flush(self) -> None:
         connection = self.connection
@@ -175,4 +173,4 @@ class ClientLink(Watcher):
             self._linger.cancel()
             self.watch(0)
             self._socket.close()
-            self._links.remove(self)
+            self._on_close(self)

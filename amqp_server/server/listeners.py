@@ -8,11 +8,13 @@ import resource
 import socket
 import ssl
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import ip_address
 
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.broker import Broker
-from amqp_server.frontends.amqp091.client_info import ClientInfo, endpoint
+from amqp_server.frontends.client_info import ClientInfo, endpoint
+from amqp_server.frontends.protocols import PROTOCOLS
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.loop import Loop, Watcher
 from amqp_server.runtime.poller import READ
@@ -101,7 +103,7 @@ def raise_descriptor_limit() -> int:
 
 
 class ClientLinks:
-    """All open sockets to AMQP clients."""
+    """All open sockets to clients, of any protocol but HTTP."""
 
     def __init__(self, loop: Loop, broker: Broker, logins: Logins, heartbeat_s: int) -> None:
         self.loop = loop
@@ -119,7 +121,7 @@ class ClientLinks:
         descriptors = self.descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return max(descriptors - RESERVED_DESCRIPTORS, descriptors // 4)
 
-    def add(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def add(self, sock: socket.socket, port: Port) -> None:
         """Serve a socket that was just accepted. Raises `OSError` if it has gone already."""
         was_refusing, self._is_refusing = self._is_refusing, len(self.all) >= self.limit
         if self._is_refusing:
@@ -134,12 +136,11 @@ class ClientLinks:
         if hasattr(socket, "TCP_KEEPIDLE"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_IDLE_S)
         remote, local = sock.getpeername(), sock.getsockname()
+        tls = None if port.tls is None else TlsFilter(port.tls)
         peer = ClientInfo(remote[0], remote[1], local[0], local[1], uses_tls=tls is not None)
-        self.all[ClientLink(self, sock, peer, None if tls is None else TlsFilter(tls))] = None
+        connect = partial(PROTOCOLS[port.scheme], self.broker, self.logins, peer, self.heartbeat_s)
+        self.all[ClientLink(self.loop, sock, tls, connect, self.all.pop)] = None
         self.accepted += 1
-
-    def remove(self, link: ClientLink) -> None:
-        del self.all[link]
 
 
 class Listener(Watcher):
@@ -162,7 +163,7 @@ class Listener(Watcher):
                 self._pause.set_after(_PAUSE_MS)
                 return
             try:
-                self._links.add(sock, self._port.tls)
+                self._links.add(sock, self._port)
             except OSError:
                 sock.close()
 

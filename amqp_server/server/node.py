@@ -10,7 +10,8 @@ from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.auth.users import User
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.restore import restore_broker
-from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.base import ClientConnection, cancel_consumers
+from amqp_server.frontends.protocols import PROTOCOLS
 from amqp_server.persistence.disk import Disk
 from amqp_server.persistence.errors import StorageError
 from amqp_server.persistence.pager import BUDGET_BYTES
@@ -74,7 +75,7 @@ class Node:
         self.listen()
 
     def listen(self) -> None:
-        self._listeners = [Listener(self.links, p) for p in self.ports if "amqp" in p.scheme]
+        self._listeners = [Listener(self.links, p) for p in self.ports if p.scheme in PROTOCOLS]
 
     async def ready(self) -> None:
         """Return once `run` serves clients."""
@@ -83,7 +84,7 @@ class Node:
         """Return if it can't get ready by itself, and knows its users. A single node never does."""
         await trio.sleep_forever()
 
-    def connections(self) -> list[Connection]:
+    def connections(self) -> list[ClientConnection]:
         """Those that have opened a virtual host, and not closed yet."""
         return [link.connection for link in self.links.all if link.connection.session is not None]
 
@@ -148,9 +149,7 @@ class Node:
         self.broker.is_stopping = True
         for listener in self._listeners:
             listener.close()
-        for connection in self.connections():  # so that none is sent what another gives back
-            for channel in connection.channels.values():
-                channel.deliveries.cancel_all()
+        cancel_consumers(self.connections())
         for link in self.links.all:
             link.connection.force_close("broker forced connection closure with reason 'shutdown'")
         with trio.move_on_after(_GOODBYE_S):

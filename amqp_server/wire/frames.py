@@ -27,6 +27,7 @@ HEARTBEAT: Final = 8
 END: Final = 0xCE
 PAYLOAD_AT: Final = 7
 OVERHEAD: Final = 8
+FRAME_MAX: Final = 131072  # the largest frame that a client may negotiate
 
 # pamqp's indexes of the same names, as constants that the compiler can fold.
 PUBLISH: Final = 0x3C0028

@@ -16,12 +16,11 @@ import trio
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.frontends.amqp091.channel import Channel
-from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.base import ClientChannel, ClientConnection
 from amqp_server.server.node import Node
 
 Totals = dict[str, int]
-Measured = VirtualHost | Queue | Exchange | Connection | Channel
+Measured = VirtualHost | Queue | Exchange | ClientConnection | ClientChannel
 
 DEPTHS = ("messages", "messages_ready", "messages_unacknowledged")
 _INTERVAL_S = 2.5
@@ -51,7 +50,7 @@ def _queue_mark(queue: Queue) -> object:
     return backlog.received + counters.get_empty + counters.redeliver, backlog.ready, backlog.out
 
 
-def _traffic(connection: Connection) -> int:
+def _traffic(connection: ClientConnection) -> int:
     return connection.received_bytes + connection.sent_bytes
 
 
@@ -69,17 +68,17 @@ _METERS: dict[type, _Meter] = {
         lambda it: it.publish_in,
         lambda it: it,
     ),
-    Connection: _Meter(
+    ClientConnection: _Meter(
         lambda it: {"recv_oct": it.received_bytes, "send_oct": it.sent_bytes},
         _traffic,
         attrgetter("peer"),
     ),
-    Channel: _Meter(lambda it: it.counters.totals(), lambda it: _traffic(it.connection)),
+    ClientChannel: _Meter(lambda it: it.counters.totals(), lambda it: _traffic(it.connection)),
 }
 
 
 def _meter_of(thing: object) -> _Meter:
-    return _METERS[Queue if isinstance(thing, Queue) else type(thing)]
+    return next(_METERS[kind] for kind in type(thing).__mro__ if kind in _METERS)
 
 
 _UNUSED = (0, (0, 0, 0))  # the marks of things whose totals are all zero
@@ -110,7 +109,7 @@ class Rates:
             yield from list(vhost.queues.values())
         for connection in self.node.connections():
             yield connection
-            yield from list(connection.channels.values())
+            yield from connection.open_channels()
 
     async def _sample(self) -> _Sample:
         sample, before = _Sample(trio.current_time(), {}), self._newer.readings

@@ -2,11 +2,11 @@
 
 import socket
 
+from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.frontends.amqp091.channel import Channel
-from amqp_server.frontends.amqp091.connection import Connection
 from amqp_server.frontends.amqp091.consumer import ChannelConsumer
+from amqp_server.frontends.base import ClientChannel, ClientConnection
 from amqp_server.management.api.leaders import copies_view, is_led_here
 from amqp_server.management.api.rates import DEPTHS, Rates
 from amqp_server.management.definitions.fields import Json, plain
@@ -107,16 +107,16 @@ def _queue_figures(rates: Rates, queue: Queue) -> Json:
     }
 
 
-def channel_name(channel: Channel) -> str:
+def channel_name(channel: ClientChannel) -> str:
     return f"{channel.connection.peer.name} ({channel.number})"
 
 
-def _peer(connection: Connection) -> Json:
+def _peer(connection: ClientConnection) -> Json:
     peer = connection.peer
     return {"name": peer.name, "peer_host": peer.host, "peer_port": peer.port}
 
 
-def _channel_details(rates: Rates, channel: Channel) -> Json:
+def _channel_details(rates: Rates, channel: ClientChannel) -> Json:
     return {
         "name": channel_name(channel),
         "number": channel.number,
@@ -125,7 +125,8 @@ def _channel_details(rates: Rates, channel: Channel) -> Json:
     }
 
 
-def consumer_view(rates: Rates, consumer: ChannelConsumer) -> Json:
+def consumer_view(rates: Rates, consumer: Consumer) -> Json:
+    assert isinstance(consumer, ChannelConsumer)
     queue, channel = consumer.queue, consumer.channel
     active = "single_active" if queue.settings.single_active_consumer else "up"
     return {
@@ -146,28 +147,19 @@ def consumer_view(rates: Rates, consumer: ChannelConsumer) -> Json:
     }
 
 
-def channel_view(rates: Rates, channel: Channel) -> Json:
-    deliveries, confirms = channel.deliveries, channel.publishing.confirms
-    transaction = channel.transaction
+def channel_view(rates: Rates, channel: ClientChannel) -> Json:
     return {
         **_channel_details(rates, channel),
         **statistics(rates.measure(channel)),
         "vhost": channel.session.vhost.name,
         "connection_details": _peer(channel.connection),
-        "state": "closing" if channel.is_closing else "running",
-        "confirm": confirms.is_on,
-        "transactional": transaction is not None,
-        "consumer_count": len(deliveries.consumers),
-        "prefetch_count": deliveries.consumer_prefetch,
-        "global_prefetch_count": deliveries.shared_prefetch,
-        "messages_unacknowledged": deliveries.unacked.count,
-        "messages_unconfirmed": confirms.unconfirmed(),
-        "messages_uncommitted": 0 if transaction is None else len(transaction.publishes),
-        "acks_uncommitted": 0 if transaction is None else len(transaction.settlements),
+        "consumer_count": len(channel.consumers()),
+        "messages_unacknowledged": channel.count_unacked(),
+        **channel.describe(),
     }
 
 
-def _state(connection: Connection) -> str:
+def _state(connection: ClientConnection) -> str:
     if connection.session is None:
         return "closed"
     if connection.flow.is_blocked:
@@ -175,14 +167,14 @@ def _state(connection: Connection) -> str:
     return "blocking" if connection.broker.alarms.is_raised else "running"
 
 
-def connection_view(rates: Rates, connection: Connection) -> Json:
+def connection_view(rates: Rates, connection: ClientConnection) -> Json:
     peer, session = connection.peer, connection.session
     return {
         **_peer(connection),
         **with_details(rates.measure(connection)),
         "node": node_name(rates.node),
         "type": "network",
-        "protocol": "AMQP 0-9-1",
+        "protocol": connection.protocol,
         "state": _state(connection),
         "user": session and session.user.name,
         "vhost": session and session.vhost.name,
@@ -195,9 +187,8 @@ def connection_view(rates: Rates, connection: Connection) -> Json:
         "client_properties": plain(peer.properties),
         "user_provided_name": plain(peer.properties.get("connection_name")),
         "connected_at": connection.connected_ms,
-        "channels": len(connection.channels),
-        "channel_max": connection.channel_max,
-        "frame_max": connection.framing.frame_max,
+        "channels": len(connection.open_channels()),
+        **connection.describe(),
         "timeout": connection.heartbeat.interval_s,
         "send_pend": connection.output.size_bytes,
     }

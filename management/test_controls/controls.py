@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from amqp_server.frontends.base import cancel_consumers
 from amqp_server.management.test_controls.time_travel import MovableTime
 from amqp_server.persistence.browsing import ready_in_line
 from amqp_server.persistence.message import Message
@@ -29,11 +30,8 @@ class Controls:
                 return
 
     async def drop_connections(self) -> None:
-        links = list(self._node.links.all)
-        for connection in self._node.connections():  # so that none gets what another gives back
-            for channel in connection.channels.values():
-                channel.deliveries.cancel_all()
-        for link in links:
+        cancel_consumers(self._node.connections())
+        for link in list(self._node.links.all):
             link.connection.abort("dropped by a test")
             link.close()
 

@@ -8,8 +8,8 @@ from fuzz.bench import Bench
 from pika import spec
 
 from amqp_server.broker.auth.logins import Logins
-from amqp_server.frontends.amqp091.client_info import ClientInfo
 from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.client_info import ClientInfo
 from support.raw import BODY, HEADER, METHOD, PROTOCOL_HEADER, frame, method_frame, method_payload
 
 SEPARATOR = b"\xfe\xfd"

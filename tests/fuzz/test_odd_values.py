@@ -12,7 +12,7 @@ from fuzz.bench import Bench
 from fuzz.odd_values import odd_method, odd_request
 from pika import spec
 
-from amqp_server.frontends.amqp091.connection import OPEN
+from amqp_server.frontends.base import OPEN
 from support.api import Api
 from support.raw import method_frame
 

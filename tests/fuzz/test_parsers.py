@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 from fuzz import definitions, frames, journal, tables
 from fuzz.bench import EMPTY, Bench
-from hypothesis import resolved, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from storage.simulation.disk import SimulatedDisk
 
-from amqp_server.frontends.amqp091.connection import CLOSING, OPEN
+from amqp_server.frontends.base import CLOSING, OPEN
 from amqp_server.management.definitions.fields import parse_object
 from amqp_server.management.definitions.importing import Plan
 from amqp_server.persistence.journal_scan import JournalScan
@@ -44,13 +44,13 @@ def mutations(draw, seeds):
 
 @pytest.mark.parametrize("target", [frames, tables, journal, definitions], ids=lambda t: t.__name__)
 @SEEDED
-@resolved(st.data())
+@given(st.data())
 def test_a_mutated_input_is_handled_or_refused(target, data):
     target.check(data.draw(mutations(target.SEEDS)))
 
 
 @SEEDED
-@resolved(st.data())
+@given(st.data())
 def test_frames_in_any_order_are_handled_or_refused(data):
     pieces = data.draw(st.sampled_from(frames.SEEDS[:-1])).split(frames.SEPARATOR)
     for _ in range(3):
@@ -59,7 +59,7 @@ def test_frames_in_any_order_are_handled_or_refused(data):
 
 
 @SEEDED
-@resolved(st.data())
+@given(st.data())
 def test_definitions_with_any_value_anywhere_are_applied_or_refused(data):
     document = copy.deepcopy(definitions.DOCUMENT)
     holder = data.draw(st.sampled_from([items[0] for items in document.values()]))
@@ -72,7 +72,7 @@ def test_definitions_with_any_value_anywhere_are_applied_or_refused(data):
 
 
 @SEEDED
-@resolved(mutations(journal.SEEDS), st.integers(1, 600))
+@given(mutations(journal.SEEDS), st.integers(1, 600))
 def test_a_journal_reads_the_same_through_a_window_of_any_size(data, window_bytes):
     def scanned():
         scan = JournalScan(SimulatedDisk({"journal-00000001": data}), EMPTY)

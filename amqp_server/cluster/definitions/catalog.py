@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING
 
 import msgpack
 import trio
-from pamqp import commands
 
 from amqp_server.broker.catalog import Catalog
 from amqp_server.broker.queues.queue import Queue
@@ -210,9 +209,8 @@ class ClusterCatalog(Catalog):
         """Their publishes are routed already, perhaps by definitions that were not in force."""
         error = precondition_failed("the transaction may have been routed by outdated definitions")
         for connection in self._cluster.node.connections():
-            for channel in list(connection.channels.values()):
-                if channel.transaction is not None and channel.transaction.publishes:
-                    channel.fail(error, commands.Tx.Commit.index)
+            for channel in connection.open_channels():
+                channel.fail_uncommitted(error)
 
     def follow(self, keys: set[bytes], values: dict[bytes, bytes]) -> None:
         self.is_following = True

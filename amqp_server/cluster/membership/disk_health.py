@@ -7,7 +7,7 @@ import logging
 
 from amqp_server.broker.broker import Broker
 from amqp_server.cluster.placement import HUNG, SLOW, WELL
-from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.base import ClientConnection
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class DiskHealth:
         self._slow_ticks = 0
         self._failing_read_ticks = 0
         self._quiet_ticks = 0
-        self._stuck_ticks: dict[Connection, int] = {}
+        self._stuck_ticks: dict[ClientConnection, int] = {}
 
     def tick(self) -> None:
         journal = self._journal
@@ -67,13 +67,12 @@ class DiskHealth:
             log.warning("this node's disk is well again")
         self.state, self.trouble = state, trouble
 
-    def close_stuck(self, connections: list[Connection]) -> None:
+    def close_stuck(self, connections: list[ClientConnection]) -> None:
         """While the disk hangs, send clients that wait for it to try another node."""
         self._stuck_ticks = {
             each: self._stuck_ticks.get(each, 0) + 1
             for each in connections
-            if (each.flow.is_held_back() or any(it.is_waiting for it in each.channels.values()))
-            and not each.flow.is_blocked
+            if (each.flow.is_held_back() or each.has_waiting_channel()) and not each.flow.is_blocked
         }
         for connection, ticks in self._stuck_ticks.items():
             if ticks == _STUCK_TICKS:

@@ -1,12 +1,7 @@
 """One channel: which frame goes where, and when.
 
-A channel *waits* for a sync or another node before some replies, for an alarm to lift before a
-publish, for the output to drain before a get, and for the next turn after its share of this one.
-Its later frames are held meanwhile, and other channels go on. Changes with `nowait` in a row share
-a sync, for which the next method waits.
-
-It is *closing* from our channel.close to the client's close-ok, and discards frames till then.
-So it does with those behind the client's own close, which another of its threads may have sent.
+`channel_state.py` says when it waits, and what becomes of its frames meanwhile. Changes with
+`nowait` in a row share a sync, for which the next method waits.
 """
 
 # Compiled with mypyc.
@@ -19,16 +14,32 @@ from typing import TYPE_CHECKING, Any, Final
 
 from pamqp import commands
 
-from amqp_server.broker.counters import Counters
+from amqp_server.broker.queues.consumers import Consumer, Delivery
 from amqp_server.broker.session import Session
+from amqp_server.frontends.amqp091.channel_state import (
+    BLOCK,
+    BLOCKED,
+    CLOSED,
+    CLOSING,
+    CLOSING_WAITING,
+    END,
+    FAIL,
+    KEEP_ORDER,
+    RESUME,
+    RUNNING,
+    UNBLOCK,
+    WAIT,
+    WAITING,
+    Event,
+)
 from amqp_server.frontends.amqp091.deliveries import Deliveries
 from amqp_server.frontends.amqp091.handlers import HANDLERS, is_nowait_change
 from amqp_server.frontends.amqp091.publishing import Publishing
 from amqp_server.frontends.amqp091.transaction import Transaction
-from amqp_server.frontends.amqp091.turn_budget import METHOD_COST
+from amqp_server.frontends.base import ClientChannel
+from amqp_server.frontends.turn_budget import METHOD_COST
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.log_limit import limited_log
-from amqp_server.runtime.scheduler import Job, Scheduler
 from amqp_server.wire.errors import ChannelError, FatalError, ReplyCode, unexpected
 from amqp_server.wire.frames import (
     ACK,
@@ -43,7 +54,6 @@ from amqp_server.wire.frames import (
     read_tag,
 )
 from amqp_server.wire.methods import decode_arguments, encode_close, encode_method, method_name
-from amqp_server.wire.output import Output
 
 if TYPE_CHECKING:
     from amqp_server.frontends.amqp091.connection import Connection
@@ -71,21 +81,13 @@ class _Wait:
             self._abandon(self.future.value)
 
 
-class Channel(Job):
+class Channel(ClientChannel):
     def __init__(self, connection: Connection, session: Session, number: int) -> None:
-        super().__init__(True)
-        self.connection = connection
-        self.scheduler: Scheduler = connection.scheduler
-        self.output: Output = connection.output
-        self.session = session
-        self.number = number
-        self.counters = Counters()
+        super().__init__(connection, session, number)
         self.last_queue = ""  # what an empty queue name means
         self.transaction: Transaction | None = None
-        self.is_waiting = False
-        self.is_closing = False
-        self._is_blocked = False
-        self._lets_acks_pass = False
+        self._state = RUNNING
+        self._owner = connection  # the same as `connection`, but with AMQP's own methods
         self._catalog = session.broker.catalog
         self._awaited: _Wait | None = None
         self._unsynced: Future | None = None  # the last of a row of changes with `nowait`
@@ -93,13 +95,55 @@ class Channel(Job):
         self.publishing = Publishing(self)
         self.deliveries = Deliveries(self)
 
+    def _step(self, event: Event) -> bool:
+        """The only place where the state changes. Say whether it did."""
+        before = self._state
+        self._state = event.get(before, before)
+        return self._state != before
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._state >= WAITING
+
+    @property
+    def is_closing(self) -> bool:
+        return self._state in (CLOSING, CLOSING_WAITING, CLOSED)
+
+    def consumers(self) -> list[Consumer]:
+        return list(self.deliveries.consumers.values())
+
+    def cancel_consumers(self) -> None:
+        self.deliveries.cancel_all()
+
+    def count_unacked(self) -> int:
+        return self.deliveries.unacked.count
+
+    def held(self) -> list[Delivery]:
+        uncommitted = [] if self.transaction is None else self.transaction.settlements
+        return [delivery for delivery, _ in uncommitted] + self.deliveries.unacked.all()
+
+    def describe(self) -> dict[str, object]:
+        confirms, transaction = self.publishing.confirms, self.transaction
+        return {
+            "state": "closing" if self.is_closing else "running",
+            "confirm": confirms.is_on,
+            "transactional": transaction is not None,
+            "prefetch_count": self.deliveries.consumer_prefetch,
+            "global_prefetch_count": self.deliveries.shared_prefetch,
+            "messages_unconfirmed": confirms.unconfirmed(),
+            "messages_uncommitted": 0 if transaction is None else len(transaction.publishes),
+            "acks_uncommitted": 0 if transaction is None else len(transaction.settlements),
+        }
+
+    # Frames
+
     def on_frame(self, kind: int, data: bytes, at: int, end: int) -> None:
-        if self.is_waiting and not self._may_pass(kind, data, at, end):
+        if self._state >= WAITING and not self._overtakes(kind, data, at, end):
             self._held.append((kind, data[at:end]))
             self.connection.flow.held_bytes += end - at + _HELD_FRAME_BYTES
             return
         try:
-            if self.is_closing:
+            if self._state == CLOSING:
                 self._on_frame_while_closing(kind, data, at, end)
             elif kind == METHOD:
                 self._on_method(data, at, end)
@@ -110,16 +154,16 @@ class Channel(Job):
             else:
                 raise unexpected(f"a heartbeat is not expected on channel {self.number}")
         except ChannelError as error:
-            self.fail(error, self.connection.method_index if kind == METHOD else PUBLISH)
+            self.fail(error, self._owner.method_index if kind == METHOD else PUBLISH)
 
     def _on_method(self, data: bytes, at: int, end: int) -> None:
-        index = self.connection.method_index = read_index(data, at, end)
+        index = self._owner.method_index = read_index(data, at, end)
         if self.publishing.expects_content:
             raise self.publishing.interrupted()
         if self._unsynced is not None and not is_nowait_change(index, data[at + 4 : end]):
             unsynced, self._unsynced = self._unsynced, None
             if not unsynced.is_ready:
-                self._put_off(data[at:end])
+                self._put_off(data[at:end], WAIT)
                 self.reply_after(unsynced, None)
                 return
         if index == PUBLISH:
@@ -135,7 +179,7 @@ class Channel(Job):
         elif index == REJECT:
             self.deliveries.reject(read_tag(data, at + 4, end), data[end - 1] & 1 != 0)
         elif index == GET and self.connection.flow.is_full():
-            self._put_off(data[at:end])
+            self._put_off(data[at:end], WAIT)
             self.connection.flow.when_drained(self)
         else:
             self._on_control_method(index, decode_arguments(index, data[at + 4 : end]))
@@ -162,7 +206,7 @@ class Channel(Job):
         )
 
     def send(self, payload: bytes) -> None:
-        self.connection.send(self.number, payload)
+        self._owner.send(self.number, payload)
 
     # Waiting
 
@@ -176,8 +220,8 @@ class Channel(Job):
         if future.is_ready:
             then(future.result())
             return
-        self.is_waiting = True
-        self._awaited = _Wait(future, then, abandon, self.connection.method_index)
+        self._step(WAIT)
+        self._awaited = _Wait(future, then, abandon, self._owner.method_index)
         future.when_ready(lambda: self.scheduler.soon(self))
 
     def reply_after(self, future: Future, payload: bytes | None) -> None:
@@ -200,39 +244,37 @@ class Channel(Job):
         return resolved(change.value)
 
     def spend(self, cost: int) -> None:
-        connection = self.connection
-        is_open = connection.channels.get(self.number) is self
-        if connection.share.spend(cost) and is_open and not self.is_waiting:
-            self.is_waiting = True
-            connection.share.wait(self)
+        budget = self.connection.flow.budget
+        if budget.spend(cost) and self._step(WAIT):
+            budget.wait(self)
 
-    def _put_off(self, method: bytes) -> None:
-        self.is_waiting = True
+    def _put_off(self, method: bytes, event: Event) -> None:
+        self._step(event)
         self._held.appendleft((METHOD, method))
         self.connection.flow.held_bytes += len(method) + _HELD_FRAME_BYTES
 
     def _block(self, publish: bytes) -> None:
-        self._put_off(publish)
-        self._is_blocked = True
-        self._lets_acks_pass = self.transaction is None
+        self._put_off(publish, BLOCK)
+        if self.transaction is not None:
+            self._step(KEEP_ORDER)
         self.connection.flow.block()
         for _ in range(len(self._held)):  # those that were held for another reason
             kind, payload = self._take_held()
             self.on_frame(kind, payload, 0, len(payload))
 
     def unblock(self) -> None:
-        if self._is_blocked:
-            self._is_blocked = self._lets_acks_pass = False
+        if self._step(UNBLOCK):
             self.scheduler.soon(self)
 
-    def _may_pass(self, kind: int, data: bytes, at: int, end: int) -> bool:
-        """Consumers must go on draining under an alarm, so their acks overtake held publishes."""
-        if not self._lets_acks_pass or kind != METHOD:
+    def _overtakes(self, kind: int, data: bytes, at: int, end: int) -> bool:
+        """Let an ack pass held publishes. Once another method is held, no ack passes any more."""
+        if self._state != BLOCKED or kind != METHOD:
             return False
         index = read_index(data, at, end)
         if index == ACK or index == NACK or index == REJECT:  # noqa: SIM109
             return True
-        self._lets_acks_pass = index == PUBLISH
+        if index != PUBLISH:
+            self._step(KEEP_ORDER)
         return False
 
     def _take_held(self) -> tuple[int, bytes]:
@@ -242,13 +284,12 @@ class Channel(Job):
 
     def run(self) -> None:
         """The wait is over."""
-        if not self.is_waiting:
+        if not self._step(RESUME):
             return
-        self.is_waiting = False
         awaited, self._awaited = self._awaited, None
         if awaited is not None:
             try:
-                self.connection.method_index = awaited.method_index
+                self._owner.method_index = awaited.method_index
                 awaited.then(awaited.future.result())
             except ChannelError as error:
                 self.fail(error, awaited.method_index)
@@ -256,9 +297,9 @@ class Channel(Job):
                 self.connection.fail(error)
         while self._held and not self.is_waiting:
             kind, payload = self._take_held()
-            self.connection.on_frame(kind, self.number, payload, 0, len(payload))
+            self._owner.on_frame(kind, self.number, payload, 0, len(payload))
         self.connection.touch()
-        self.connection.finish_if_idle()
+        self._owner.finish_if_idle()
 
     # Closing
 
@@ -266,10 +307,14 @@ class Channel(Job):
         client = self.connection.peer.describe()
         log.info("closing channel %d of the connection from %s: %s", self.number, client, error)
         self._release()
-        self.is_closing = True
         self.unblock()
+        self._step(FAIL)
         self.publishing.confirms.close()
         self.send(encode_close(commands.Channel.Close, error, method_index))
+
+    def fail_uncommitted(self, error: ChannelError) -> None:
+        if self.transaction is not None and self.transaction.publishes:
+            self.fail(error, commands.Tx.Commit.index)
 
     def _on_frame_while_closing(self, kind: int, data: bytes, at: int, end: int) -> None:
         index = read_index(data, at, end) if kind == METHOD else 0
@@ -277,15 +322,14 @@ class Channel(Job):
             close_ok = encode_method(commands.Channel.CloseOk)
             self.reply_after(self.connection.released(), close_ok)
         elif index == commands.Channel.CloseOk.index:
-            self.connection.remove_channel(self)
+            self._end()
         elif index == commands.Channel.Open.index:
-            self.connection.method_index = index
+            self._owner.method_index = index
             raise self._unexpected_method(index)
 
     def _close_ok(self) -> None:
-        self.publishing.confirms.close()
-        self.connection.remove_channel(self)
-        self.connection.just_closed.add(self.number)
+        self._end()
+        self._owner.just_closed.add(self.number)
         self.send(encode_method(commands.Channel.CloseOk))
 
     def _release(self) -> None:
@@ -298,12 +342,13 @@ class Channel(Job):
             awaited.future.when_ready(awaited.give_up)
         self.connection.note_unsafe(self.publishing.confirms.awaited() + self.deliveries.barriers())
 
-    def discard(self) -> None:
-        """The connection is ending."""
-        self._release()
+    def _end(self) -> None:
+        self._step(END)
         self.publishing.confirms.close()
-        self.is_closing = True
-        self.is_waiting = False
+        self._owner.remove_channel(self)
+
+    def discard(self) -> None:
+        self._release()
+        self._end()
         while self._held:
             self._take_held()
-        self.connection.remove_channel(self)

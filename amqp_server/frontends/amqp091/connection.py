@@ -1,37 +1,32 @@
-"""One client's connection.
-
-    OPENING --open--> OPEN --its close--> FINISHING --synced, close-ok--> CLOSED
-       |               |
-       +---------------+--our close--> CLOSING --its close-ok, or timeout--> CLOSED
-
-`abort` leads from anywhere to CLOSED. The transport calls `receive`, and after `on_touch` sends
-the `output`, calls `sent`, and looks at `flow.wants_input` and `state`.
-"""
+"""An AMQP 0-9-1 connection: its channels, and the methods on channel 0."""
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
-from typing import Final
+from typing import ClassVar, Final
 
 from pamqp import commands
 
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.auth.users import is_at_limit
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.session import Session
 from amqp_server.frontends.amqp091.channel import Channel
-from amqp_server.frontends.amqp091.client_info import ClientInfo
-from amqp_server.frontends.amqp091.flow import FULL_BYTES, Flow
 from amqp_server.frontends.amqp091.framing import Framing
-from amqp_server.frontends.amqp091.handshake import FRAME_MAX, Handshake
-from amqp_server.frontends.amqp091.heartbeat import Heartbeat
-from amqp_server.frontends.amqp091.turn_budget import METHOD_COST, TurnBudget
-from amqp_server.runtime.future import Future, all_of
+from amqp_server.frontends.amqp091.handshake import Handshake
+from amqp_server.frontends.base import (
+    CLOSING,
+    FINISHING,
+    OPEN,
+    OPENING,
+    ClientChannel,
+    ClientConnection,
+)
+from amqp_server.frontends.client_info import ClientInfo
+from amqp_server.frontends.turn_budget import METHOD_COST
 from amqp_server.runtime.log_limit import limited_log
-from amqp_server.runtime.scheduler import Callback, Timer
+from amqp_server.runtime.scheduler import Callback
 from amqp_server.wire.errors import (
     AmqpError,
     FatalError,
@@ -39,23 +34,23 @@ from amqp_server.wire.errors import (
     not_allowed,
     unexpected,
 )
-from amqp_server.wire.frames import HEARTBEAT, METHOD, PROTOCOL_HEADER, read_index
+from amqp_server.wire.frames import (
+    FRAME_MAX,
+    HEARTBEAT,
+    METHOD,
+    OVERHEAD,
+    PROTOCOL_HEADER,
+    read_index,
+)
 from amqp_server.wire.methods import decode_arguments, encode_close, encode_method, method_name
-from amqp_server.wire.output import Output
 
 log: Final = limited_log(__name__)
 
-OPENING: Final = 0
-OPEN: Final = 1
-FINISHING: Final = 2
-CLOSING: Final = 3
-CLOSED: Final = 4
 
-HANDSHAKE_TIMEOUT_MS: Final = 10_000
-CLOSE_TIMEOUT_MS: Final = 3_000
+class Connection(ClientConnection):
+    protocol: ClassVar[str] = "AMQP 0-9-1"
+    goodbye: ClassVar[str] = "connection.close"
 
-
-class Connection:
     def __init__(
         self,
         broker: Broker,
@@ -64,60 +59,54 @@ class Connection:
         heartbeat_s: int,
         on_touch: Callable[[], None],
     ) -> None:
-        self.broker = broker
-        self.scheduler = broker.scheduler
-        self.peer = peer
-        self.state = OPENING
-        self.connected_ms = broker.scheduler.now_ms
-        self.session: Session | None = None
+        super().__init__(broker, peer, on_touch)
         self.channels: dict[int, Channel] = {}
         self.just_closed: set[int] = set()  # channels whose close-ok the client can't have seen
-        self.channel_max = 0
-        self.output = Output()
-        self.received_bytes = 0
-        self.sent_bytes = 0
-        self._unsafe: list[Future] = []  # what its closed channels left under way
-        self.share = TurnBudget(broker.scheduler)
         self.method_index = 0  # of the method in hand, for a close to name
-        self.is_touched = False
-        self._on_touch = on_touch
         self._recent: Channel | None = None
-        self.flow = Flow(self)
-        self.framing = Framing(self, FRAME_MAX)
-        self.heartbeat = Heartbeat(self)
+        self._framing = Framing(self, FRAME_MAX)
         self._handshake = Handshake(self, logins, heartbeat_s)
-        self._deadline = Timer(self.scheduler, self._on_deadline, real_time=True)
-        self._deadline.set_after(HANDSHAKE_TIMEOUT_MS)
 
-    # The transport's side
-
-    def receive(self, data: bytes) -> None:
-        if self.state == CLOSED:
-            return
-        self.received_bytes += len(data)
-        self.heartbeat.heard = True
+    def on_bytes(self, data: bytes) -> None:
         try:
-            self.framing.feed(data)
+            self._framing.feed(data)
         except FatalError as error:
             self.method_index = 0
             self.fail(error)
-            self._finish()
-        if not self.flow.wants_input():
+            self.finish()
+
+    def on_failed(self, error: AmqpError) -> None:
+        index = 0 if error.code == ReplyCode.CONNECTION_FORCED else self.method_index
+        self.send(0, encode_close(commands.Connection.Close, error, index))
+
+    def on_blocked(self, reason: str | None) -> None:
+        if reason is None:
+            notice = encode_method(commands.Connection.Unblocked)
+            for channel in self.channels.values():
+                channel.unblock()
+        else:
+            notice = encode_method(commands.Connection.Blocked, reason)
+        if self.peer.supports("connection.blocked"):
+            self.send(0, notice)
+
+    def on_quiet(self) -> None:
+        if not self.output.size_bytes:
+            self.output.frame(HEARTBEAT, 0, b"")
             self.touch()
 
-    def touch(self) -> None:
-        if not self.is_touched:
-            self.is_touched = True
-            self._on_touch()
+    def open_channels(self) -> list[ClientChannel]:
+        return list(self.channels.values())
+
+    def describe(self) -> dict[str, object]:
+        return {"channel_max": self._handshake.channel_max, "frame_max": self._framing.frame_max}
+
+    def ignorable_bytes(self) -> int:
+        return OVERHEAD if self.state == OPEN and self._framing.is_between_frames() else 0
 
     def sent(self, size_bytes: int) -> None:
-        self.sent_bytes += size_bytes
-        self.heartbeat.spoke = True
         if self.just_closed and not self.output.size_bytes:
             self.just_closed.clear()
-        if self.output.size_bytes + size_bytes > FULL_BYTES:  # it is reading, so it is alive
-            self.heartbeat.heard = True
-        self.flow.on_sent()
+        super().sent(size_bytes)
 
     # Frames
 
@@ -165,12 +154,14 @@ class Connection:
         methods = commands.Connection
         arguments = decode_arguments(index, data)
         if index == methods.Close.index:
-            self._on_close()
+            self.begin_finishing()
+            self.finish_if_idle()
         elif self.state == CLOSING:
             if index == methods.CloseOk.index:
-                self._finish()
+                self.finish()
         elif self.state == OPENING:
             self._handshake.handle(index, arguments)
+            self._framing.frame_max = self._handshake.frame_max
         elif index == methods.UpdateSecret.index:  # passwords don't expire, so nothing changes
             self.send(0, encode_method(methods.UpdateSecretOk))
         else:
@@ -185,11 +176,11 @@ class Connection:
         decode_arguments(index, data)
         if session is None or index != commands.Channel.Open.index:
             raise FatalError(ReplyCode.CHANNEL_ERROR, "expected 'channel.open'")
-        user = session.user
-        if len(self.channels) >= self.channel_max:
+        user, channel_max = session.user, self._handshake.channel_max
+        if len(self.channels) >= channel_max:
             raise not_allowed(
                 f"number of channels opened ({len(self.channels)}) has reached "
-                f"the negotiated channel_max ({self.channel_max})"
+                f"the negotiated channel_max ({channel_max})"
             )
         if is_at_limit(user.limits, "max-channels", user.channel_count):
             raise not_allowed(
@@ -206,10 +197,7 @@ class Connection:
         self._recent = None
         channel.session.user.channel_count -= 1
 
-    # Opening
-
-    def is_opening(self) -> bool:
-        return self.state == OPENING
+    # Opening and closing
 
     def greet(self) -> None:
         self._handshake.start()
@@ -218,98 +206,14 @@ class Connection:
         self.output.raw(PROTOCOL_HEADER)
         self.abort(f"expected the AMQP 0-9-1 protocol header, not {header!r}")
 
-    def pause(self) -> None:
-        self.framing.is_paused = True
-
-    def resume(self) -> None:
-        self.framing.is_paused = False
-        self.scheduler.soon(Callback(lambda: self.receive(b"")))
-        self.touch()
-
-    def tune(self, channel_max: int, frame_max: int, heartbeat_s: int) -> None:
-        self.channel_max = channel_max
-        self.framing.frame_max = self.output.frame_max = frame_max
-        self.heartbeat.start(heartbeat_s)
-
-    def open(self, session: Session) -> None:
-        session.connect(self.force_close)
-        self.session = session
-        self.state = OPEN
-        self._deadline.cancel()
-        log.debug("connection from %s opened by '%s'", self.peer.describe(), session.user.name)
-
-    # Closing
-
-    def _on_close(self) -> None:
-        self.pause()
-        self._deadline.cancel()
-        self.state = FINISHING
-        self.finish_if_idle()
-
     def finish_if_idle(self) -> None:
         """Answer the client's close once its earlier frames are done and their effects safe."""
-        if self.state == FINISHING and not any(c.is_waiting for c in self.channels.values()):
-            self._release()
+        if self.state == FINISHING and not self.has_waiting_channel():
+            self.release()
             self.released().when_ready(lambda: self.scheduler.soon(Callback(self._close_ok)))
-
-    def note_unsafe(self, futures: list[Future]) -> None:
-        if futures:
-            self._unsafe = [each for each in [*self._unsafe, *futures] if not each.is_ready]
-
-    def released(self) -> Future:
-        """Ready once all that its closed channels did is safe."""
-        return all_of([*self._unsafe, self.broker.catalog.all_synced()])
 
     def _close_ok(self) -> None:
         if self.state == FINISHING:
             self.send(0, encode_method(commands.Connection.CloseOk))
             log.debug("connection from %s closed", self.peer.describe())
-            self._finish()
-
-    def force_close(self, reason: str) -> None:
-        self.method_index = 0
-        self.fail(FatalError(ReplyCode.CONNECTION_FORCED, reason))
-
-    def fail(self, error: AmqpError) -> None:
-        """Tell the client why the connection ends."""
-        if self.state == CLOSING or self.state == CLOSED:
-            return
-        if not self.broker.is_stopping:
-            log.warning("closing the connection from %s: %s", self.peer.describe(), error)
-        self.state = CLOSING
-        self._release()
-        self.resume()
-        self.send(0, encode_close(commands.Connection.Close, error, self.method_index))
-        self._deadline.set_after(CLOSE_TIMEOUT_MS)
-
-    def abort(self, cause: str) -> None:
-        """End the connection without a word to the client."""
-        if self.state == OPEN or self.state == OPENING:
-            level = logging.WARNING if self.received_bytes or self.peer.uses_tls else logging.DEBUG
-            log.log(level, "the connection from %s ended: %s", self.peer.describe(), cause)
-        self._finish()
-
-    def _on_deadline(self) -> None:
-        if self.state == OPENING:
-            cause = f"no handshake within {HANDSHAKE_TIMEOUT_MS // 1000} s"
-            log.warning("the connection from %s ended: %s", self.peer.describe(), cause)
-        self._finish()
-
-    def _finish(self) -> None:
-        self.state = CLOSED
-        self._release()
-        self.pause()
-        self._deadline.cancel()
-        self.touch()
-
-    def _release(self) -> None:
-        self.heartbeat.timer.cancel()
-        self.flow.stop()
-        channels = list(self.channels.values())
-        for channel in channels:  # first, so that none of them is sent what another gives back
-            channel.deliveries.cancel_all()
-        for channel in channels:
-            channel.discard()
-        session, self.session = self.session, None
-        if session is not None:
-            self.note_unsafe([session.disconnect()])
+            self.finish()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final
 
 from librt.strings import read_u16_be, read_u32_be
 
+from amqp_server.frontends.flow import Flow
 from amqp_server.wire.errors import malformed
 from amqp_server.wire.frames import (
     BODY,
@@ -32,7 +33,7 @@ _HEADERS: Final = (PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
 class Framing:
     def __init__(self, connection: Connection, frame_max: int) -> None:
         self.frame_max = frame_max
-        self.is_paused = False
+        self._flow: Flow = connection.flow
         self._connection = connection
         self._has_header = False
         self._unread = b""
@@ -54,7 +55,7 @@ class Framing:
     def _finish_body(self, data: bytes) -> int:
         """Go on with the frame that `_split_body` began, and say where the rest starts."""
         left, self._body_left = self._body_left, 0
-        if not self.is_paused:
+        if not self._flow.is_paused:
             if left < len(data):
                 return self._pass_on(BODY, self._body_channel, data, 0, left)
             if self._split_body(self._body_channel, data, 0, left):
@@ -97,7 +98,7 @@ class Framing:
         return self._read_frames(data, len(start))
 
     def _read_frames(self, data: bytes, at: int) -> int:
-        while len(data) - at >= PAYLOAD_AT and not self.is_paused:
+        while len(data) - at >= PAYLOAD_AT and not self._flow.is_paused:
             kind = data[at]
             size_bytes = int(read_u32_be(data, at + 3))
             if (kind < METHOD or kind > BODY) and kind != HEARTBEAT:

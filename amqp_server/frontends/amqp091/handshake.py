@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from pamqp.commands import Connection as Methods
 
@@ -16,15 +15,13 @@ from amqp_server import __version__
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.auth.users import User
 from amqp_server.broker.session import Session
+from amqp_server.frontends.base import OPENING, ClientConnection
 from amqp_server.wire.errors import FatalError, ReplyCode, not_allowed
+from amqp_server.wire.frames import FRAME_MAX, METHOD
 from amqp_server.wire.methods import encode_method, method_name
 from amqp_server.wire.tables import Table, to_bytes, to_text
 
-if TYPE_CHECKING:
-    from amqp_server.frontends.amqp091.connection import Connection
-
 CHANNEL_MAX = 2047
-FRAME_MAX = 131072
 FRAME_MIN = 4096
 
 _CAPABILITIES = (
@@ -72,7 +69,9 @@ _PASSWORD_MECHANISMS = {"AMQPLAIN": _amqplain, "PLAIN": _plain}
 
 
 class Handshake:
-    def __init__(self, connection: Connection, logins: Logins, heartbeat_s: int) -> None:
+    def __init__(self, connection: ClientConnection, logins: Logins, heartbeat_s: int) -> None:
+        self.channel_max = 0  # until it has been negotiated
+        self.frame_max = FRAME_MAX
         self._connection = connection
         self._peer = connection.peer
         self._logins = logins
@@ -82,13 +81,16 @@ class Handshake:
         self._name = ""
         self._user: User | None = None
 
+    def _send(self, payload: bytes) -> None:
+        self._connection.output.frame(METHOD, 0, payload)
+        self._connection.touch()
+
     def _mechanisms(self) -> list[str]:
         return [*_PASSWORD_MECHANISMS, *(["EXTERNAL"] if self._peer.certificate_name else [])]
 
     def start(self) -> None:
         mechanisms = " ".join(self._mechanisms()).encode()
-        start = encode_method(Methods.Start, 0, 9, _SERVER_PROPERTIES, mechanisms, b"en_US")
-        self._connection.send(0, start)
+        self._send(encode_method(Methods.Start, 0, 9, _SERVER_PROPERTIES, mechanisms, b"en_US"))
 
     def handle(self, index: int, arguments: list[object]) -> None:
         if index != self._expected:
@@ -116,16 +118,15 @@ class Handshake:
             self._logins.check(self._name, password, peer.host, self._logged_in)
 
     def _logged_in(self, user: User | None) -> None:
-        connection = self._connection
-        if not connection.is_opening():
+        if self._connection.state != OPENING:
             return
-        connection.resume()
+        self._connection.resume()
         if user is None:
             self._refuse_login()
             return
         self._user = user
         self._expected, self._step = Methods.TuneOk.index, self._tune_ok
-        connection.send(0, encode_method(Methods.Tune, CHANNEL_MAX, FRAME_MAX, self._heartbeat_s))
+        self._send(encode_method(Methods.Tune, CHANNEL_MAX, FRAME_MAX, self._heartbeat_s))
 
     def _refuse_login(self) -> None:
         refusal = (
@@ -145,7 +146,9 @@ class Handshake:
             raise not_allowed(
                 f"negotiated frame_max = {frame_max} is not from {FRAME_MIN} to {FRAME_MAX}"
             )
-        self._connection.tune(channel_max, frame_max, heartbeat_s)
+        self.channel_max = channel_max
+        self.frame_max = self._connection.output.frame_max = frame_max
+        self._connection.heartbeat.start(heartbeat_s)
         self._expected, self._step = Methods.Open.index, self._open
 
     def _open(self, vhost_name: str) -> None:
@@ -155,4 +158,4 @@ class Handshake:
             raise not_allowed(f"vhost {vhost_name} not found")
         assert user is not None
         connection.open(Session(vhost, user, self._peer.name, self._peer.sender(user.name)))
-        connection.send(0, encode_method(Methods.OpenOk))
+        self._send(encode_method(Methods.OpenOk))

@@ -11,7 +11,7 @@ Over the limit, in this order:
 from collections.abc import Callable
 
 from amqp_server.broker.broker import MAX_UNACKED, Broker
-from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.base import ClientConnection
 from amqp_server.server.resources.cgroups import available_memory_bytes
 from amqp_server.server.resources.heap import MIB, Heap
 from amqp_server.wire.errors import FatalError, ReplyCode
@@ -26,9 +26,9 @@ _DELIVERY_BYTES = 200
 _MAX_PREFETCH = 0xFFFF
 
 
-def hoarded_bytes(connection: Connection) -> int:
+def hoarded_bytes(connection: ClientConnection) -> int:
     """What only that client, or closing its connection, can free."""
-    unacked = sum(channel.deliveries.unacked.count for channel in connection.channels.values())
+    unacked = sum(channel.count_unacked() for channel in connection.open_channels())
     return (
         connection.flow.unfinished_bytes + connection.output.size_bytes + unacked * _DELIVERY_BYTES
     )
@@ -40,7 +40,7 @@ class Memory:
         broker: Broker,
         heap: Heap,
         limit_bytes: int | None,
-        connections: Callable[[], list[Connection]],
+        connections: Callable[[], list[ClientConnection]],
     ) -> None:
         available_bytes = available_memory_bytes()
         self.limit_bytes = limit_bytes or int(available_bytes * _LIMIT_SHARE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from amqp_server.broker.broker import Broker
-from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.base import ClientConnection
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.scheduler import Timer
@@ -29,7 +29,7 @@ class Resources:
         loop: Loop,
         storage: Storage,
         settings: Settings,
-        connections: Callable[[], list[Connection]],
+        connections: Callable[[], list[ClientConnection]],
     ) -> None:
         self._broker = broker
         self._storage = storage

@@ -7,8 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from amqp_server.frontends.amqp091.channel import Channel
-from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.base import ClientConnection
 from amqp_server.management.api.answers import keeping, list_rows, listing, paced
 from amqp_server.management.api.call import ADMINISTRATOR, MONITORING, Call, Role, Routes, find
 from amqp_server.management.api.errors import not_authorised
@@ -27,12 +26,12 @@ routes = Routes()
 _CLOSE_S = 10
 
 
-def _is_allowed(call: Call, connection: Connection, role: Role) -> bool:
+def _is_allowed(call: Call, connection: ClientConnection, role: Role) -> bool:
     session = connection.session
     return role.includes(call.user) or (session is not None and session.user is call.user)
 
 
-def visible_connections(call: Call) -> list[Connection]:
+def visible_connections(call: Call) -> list[ClientConnection]:
     """Those of the virtual host and the user in the path, as far as it names any."""
     vhosts, sees_all = set(call.vhosts()), MONITORING.includes(call.user)
     return [
@@ -45,14 +44,14 @@ def visible_connections(call: Call) -> list[Connection]:
     ]
 
 
-def _named_connection(call: Call, name: str) -> Connection:
+def _named_connection(call: Call, name: str) -> ClientConnection:
     connection = find({each.peer.name: each for each in call.node.connections()}, name)
     if not _is_allowed(call, connection, MONITORING):
         raise not_authorised("User not authorised to access object")
     return connection
 
 
-def _selected(call: Call) -> list[Connection]:
+def _selected(call: Call) -> list[ClientConnection]:
     if "connection" in call.path:
         return [_named_connection(call, call.path["connection"])]
     return visible_connections(call)
@@ -81,7 +80,7 @@ def _things(call: Call, kind: str) -> dict[str, Callable[[], Json]]:
     rates, selected = call.rates, _selected(call)
     if kind == "connections":
         return {each.peer.name: partial(connection_view, rates, each) for each in selected}
-    channels = (channel for each in selected for channel in each.channels.values())
+    channels = (channel for each in selected for channel in each.open_channels())
     return {channel_name(each): partial(channel_view, rates, each) for each in channels}
 
 
@@ -158,9 +157,9 @@ async def list_channels(call: Call) -> Response:
 
 @routes.get("channels/{channel}", at=_find_holder)
 def get_channel(call: Call) -> Json:
-    channels = _named_connection(call, _path_name(call) or "").channels.values()
-    channel: Channel = find({channel_name(each): each for each in channels}, call.path["channel"])
-    consumers = [consumer_view(call.rates, it) for it in channel.deliveries.consumers.values()]
+    channels = _named_connection(call, _path_name(call) or "").open_channels()
+    channel = find({channel_name(each): each for each in channels}, call.path["channel"])
+    consumers = [consumer_view(call.rates, it) for it in channel.consumers()]
     return channel_view(call.rates, channel) | {"consumer_details": consumers}
 
 

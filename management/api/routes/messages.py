@@ -12,7 +12,6 @@ from amqp_server.broker.queues.consumers import Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.destination import FAILED, REFUSED
 from amqp_server.broker.routing.routes import publish_to
-from amqp_server.frontends.amqp091.handshake import FRAME_MAX
 from amqp_server.management.api.answers import array_parts, encode, list_rows, long_response, paced
 from amqp_server.management.api.bodies import require_mostly_text
 from amqp_server.management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
@@ -26,7 +25,7 @@ from amqp_server.management.definitions.fields import Fields, Json, plain
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
-from amqp_server.wire.frames import OVERHEAD, exchange_of, join_address, routing_key_of
+from amqp_server.wire.frames import FRAME_MAX, OVERHEAD, exchange_of, join_address, routing_key_of
 from amqp_server.wire.properties import NAMES, Properties, Summary
 from amqp_server.wire.tables import to_text
 

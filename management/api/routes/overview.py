@@ -49,11 +49,11 @@ def _definition_totals(call: Call) -> dict[str, int]:
 def object_totals(call: Call) -> dict[str, int]:
     """This node's clients, and what is defined."""
     connections = visible_connections(call)
-    channels = [channel for each in connections for channel in each.channels.values()]
+    channels = [channel for each in connections for channel in each.open_channels()]
     return {
         "connections": len(connections),
         "channels": len(channels),
-        "consumers": sum(len(channel.deliveries.consumers) for channel in channels),
+        "consumers": sum(len(channel.consumers()) for channel in channels),
         **_definition_totals(call),
     }
 

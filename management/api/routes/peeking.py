@@ -10,7 +10,7 @@ from amqp_server.broker.inspect.scan import read_if
 from amqp_server.broker.queues.consumers import Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.waiting_room import WaitingRoom
-from amqp_server.frontends.amqp091.channel import Channel
+from amqp_server.frontends.base import ClientChannel
 from amqp_server.management.api.answers import array_parts, encode, long_response
 from amqp_server.management.api.call import LARGE_BODY_BYTES, Call, Routes
 from amqp_server.management.api.errors import bad_request
@@ -98,7 +98,7 @@ def _backlog_of(room: WaitingRoom | None) -> Backlog | None:
     return None if room is None else room.backlog
 
 
-def _holder(channel: Channel, delivery: Delivery) -> Json:
+def _holder(channel: ClientChannel, delivery: Delivery) -> Json:
     holder = {
         "channel": channel_name(channel),
         "user": channel.session.user.name,
@@ -109,18 +109,13 @@ def _holder(channel: Channel, delivery: Delivery) -> Json:
     return {"redelivered": delivery.redelivered, "holder": holder}
 
 
-def _held_by(channel: Channel) -> list[Delivery]:
-    uncommitted = channel.transaction.settlements if channel.transaction else []
-    return [delivery for delivery, _ in uncommitted] + channel.deliveries.unacked.all()
-
-
 @shared("peeking holders")
 async def _holders(call: Call, window: list[int]) -> tuple[Chosen, int]:
     """Channel by channel, since it is channels that know what they hold. Also the offset left."""
     queue, (offset, count) = named_queue(call), window
     chosen: Chosen = []
-    for channel in [c for each in call.node.connections() for c in each.channels.values()]:
-        held = _held_by(channel) if len(chosen) < count else []
+    for channel in [c for each in call.node.connections() for c in each.open_channels()]:
+        held = channel.held() if len(chosen) < count else []
         for at in range(0, len(held), _DELIVERIES_PER_TURN):
             some = held[at : at + _DELIVERIES_PER_TURN]
             ours = [each for each in some if each.queue is queue and each.term == queue.term]

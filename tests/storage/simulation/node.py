@@ -5,8 +5,8 @@ from functools import partial
 
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.restore import restore_broker
-from amqp_server.frontends.amqp091.client_info import ClientInfo
 from amqp_server.frontends.amqp091.connection import Connection
+from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.persistence.recovery import open_store
 from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.worker import Worker

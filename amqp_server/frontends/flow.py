@@ -8,19 +8,14 @@ Every buffer that a client can fill has its bound here. Channels keep the counts
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
-
-from pamqp import commands
+from typing import Final
 
 from amqp_server.broker.broker import Broker
 from amqp_server.frontends.amqp091.consumer import Stalled
+from amqp_server.frontends.turn_budget import TurnBudget
 from amqp_server.runtime.scheduler import Callback, Job, Scheduler
 from amqp_server.wire.errors import precondition_failed
-from amqp_server.wire.methods import encode_method
 from amqp_server.wire.output import Output
-
-if TYPE_CHECKING:
-    from amqp_server.frontends.amqp091.connection import Connection
 
 FULL_BYTES: Final = 256 * 1024  # with this much unsent, a client gets no more messages
 MAX_REPLY_BYTES: Final = 4 * 1024 * 1024  # with this much unsent besides them, it isn't read
@@ -31,18 +26,27 @@ MAX_UNFINISHED_BYTES: Final = 512 * 1024 * 1024  # or four of the largest messag
 
 
 class Flow:
-    def __init__(self, connection: Connection) -> None:
-        self.held_bytes = 0
+    def __init__(
+        self,
+        broker: Broker,
+        output: Output,
+        touch: Callable[[], None],
+        on_blocked: Callable[[str | None], None],
+    ) -> None:
+        self.held_bytes = 0  # of input that waits on its channels
         self.unfinished_bytes = 0  # in the half-sent bodies and open transactions of all channels
         self.pending_bytes = 0  # of its publishes that wait for other nodes
         self.delivered_mark = 0  # the output's size after the last delivery
         self.stored_position = 0  # of its last stored publish
-        self.is_blocked = False
+        self.is_blocked = False  # by an alarm
+        self.is_paused = False  # while a password is checked, and once it is closing
+        self.budget = TurnBudget(broker.scheduler)
         self.stalled = Stalled()  # consumers that wait for the output to drain
-        self._connection = connection
-        self._broker: Broker = connection.broker
-        self._scheduler: Scheduler = connection.scheduler
-        self._output: Output = connection.output
+        self._broker = broker
+        self._scheduler: Scheduler = broker.scheduler
+        self._output = output
+        self._touch = touch
+        self._on_blocked = on_blocked
         self._awaited_position = 0
         self._when_drained: list[Job] = []
         self._unblock: Callable[[], None] = self._on_unblocked
@@ -67,18 +71,14 @@ class Flow:
             return True
         if self.stored_position > journal.synced and journal.is_congested():
             self._awaited_position = self.stored_position
-            self._scheduler.after_sync(self.stored_position, Callback(self._connection.touch))
+            self._scheduler.after_sync(self.stored_position, Callback(self._touch))
             return True
         if (
             self.is_blocked
             and self.held_bytes * self._broker.alarms.count_blocked() > MAX_BLOCKED_BYTES
         ):
             return True
-        return (
-            self.held_bytes > MAX_HELD_BYTES
-            or self._connection.framing.is_paused
-            or self._connection.share.is_used_up
-        )
+        return self.held_bytes > MAX_HELD_BYTES or self.is_paused or self.budget.is_used_up
 
     def wants_input(self) -> bool:
         unread_bytes = self._output.size_bytes - self.delivered_mark
@@ -98,21 +98,16 @@ class Flow:
         if not self.is_blocked:
             self.is_blocked = True
             self._broker.alarms.when_lifted(self._unblock)
-            if self._connection.peer.supports("connection.blocked"):
-                reason = " and ".join(self._broker.alarms.reasons.values())
-                self._connection.send(0, encode_method(commands.Connection.Blocked, reason))
+            self._on_blocked(" and ".join(self._broker.alarms.reasons.values()))
 
     def block_if_unread(self) -> None:
-        """The journal can't be written, so a publisher that waits for it won't meet the alarm."""
+        """Block a publisher that isn't read until the journal syncs, since that is failing."""
         if self._awaited_position > self._scheduler.journal.synced:
             self.block()
 
     def _on_unblocked(self) -> None:
         self.is_blocked = False
-        if self._connection.peer.supports("connection.blocked"):
-            self._connection.send(0, encode_method(commands.Connection.Unblocked))
-        for channel in self._connection.channels.values():
-            channel.unblock()
+        self._on_blocked(None)
 
     def stop(self) -> None:
         self._broker.alarms.forget(self._unblock)

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from amqp_server.management.perf.link import Target
+from amqp_server.client.address import parse_url
 from amqp_server.management.perf.load import prepared
 from amqp_server.management.perf.workload import Workload
 
@@ -63,7 +63,7 @@ def load(percentile=None, phase=0, tls=False, before=None, **settings):
     """
 
     def measure(broker, seconds):
-        target = Target(broker.tls_url if tls else broker.url, broker.ca_file)
+        target = parse_url(broker.tls_url if tls else broker.url, broker.ca_file)
         with prepared(target, Workload(duration_s=seconds, timeout_s=60, **settings)) as run:
             if before:
                 before(broker, run.topology)

@@ -1,16 +1,23 @@
 """Carry one queue's backlog over from another broker, in order.
 
 A batch is acknowledged there only once this broker has answered that it has it on disk. However
-this ends, a message is in one of the two places, or for one batch in both.
+this ends, a message is in one of the two places, or for one batch in both. Messages pass as
+the bytes that the source sent: decoding them would change integer widths, floats and odd strings.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import msgpack
-from pamqp.commands import Basic
+from pamqp.commands import Basic, Queue
 
-from amqp_server.management.cli.draining import Source, Taken
+from amqp_server.client.blocking import BlockingClient
+from amqp_server.client.errors import ClosedByBroker
+from amqp_server.client.events import ClientEvent, MessageEvent
+from amqp_server.management.cli.amqp import CHANNEL, connected
+from amqp_server.management.cli.connecting import Exit, Failure
 from amqp_server.management.client import ApiClient
+from amqp_server.wire.frames import exchange_of, routing_key_of
 from amqp_server.wire.tables import NO_ARGUMENTS
 
 _BATCH_MESSAGES = 500
@@ -18,47 +25,75 @@ _BATCH_BYTES = 2 * 1024 * 1024
 _PREFETCH = 4 * _BATCH_MESSAGES
 _LULL_S = 0.05
 _PATIENCE_S = 10
+_TIMEOUT_S = 60
 _TAG = "migrate"
 
 # None stands for a lull: the source may be waiting for acknowledgements.
-Arrivals = Iterator[Taken | None]
+Arrivals = Iterator[MessageEvent | None]
 
 
-def consumed(source: Source, queue: str, total: int) -> Arrivals:
+@contextmanager
+def opened(api: ApiClient, listener: tuple[str, int], vhost: str) -> Iterator[BlockingClient]:
+    """A connection to the source. However it ends, the source requeues what is unacknowledged."""
+    try:
+        with connected(api, listener, vhost, "migrate", _TIMEOUT_S) as source:
+            yield source
+            source.finish()
+    except ClosedByBroker as error:
+        code = Exit.DENIED if error.code in (403, 530) else Exit.FAILED
+        raise Failure(f"the source says: {error.text}", code) from None
+
+
+def queue_counts(source: BlockingClient, queue: str) -> list[int]:
+    """How many ready messages and how many consumers the queue has."""
+    flags = True, False, False, False, False  # passive
+    return source.call(CHANNEL, Queue.Declare, queue, *flags, NO_ARGUMENTS)[1:]
+
+
+def _message_in(event: ClientEvent) -> MessageEvent | None:
+    if event.index == Basic.Cancel.index:
+        raise Failure("the source's queue was deleted", Exit.NOT_FOUND)
+    return event if isinstance(event, MessageEvent) else None
+
+
+def parts_of(message: MessageEvent) -> tuple[bytes, ...]:
+    address = message.address()
+    return exchange_of(address), routing_key_of(address), message.header(), message.body()
+
+
+def consumed(source: BlockingClient, queue: str, total: int) -> Arrivals:
     """`total` messages, unless some expire first, and those that were on their way by then."""
-    source.send(Basic.Qos, 0, min(total, _PREFETCH), False)
-    source.expect(Basic.QosOk)
-    source.send(Basic.Consume, queue, _TAG, False, False, False, False, NO_ARGUMENTS)
-    source.expect(Basic.ConsumeOk)
+    source.call(CHANNEL, Basic.Qos, 0, min(total, _PREFETCH), False)
+    source.call(CHANNEL, Basic.Consume, queue, _TAG, False, False, False, False, NO_ARGUMENTS)
     while total:
-        if not source.has_input(_LULL_S):
+        if not (event := source.poll(_LULL_S)):
             yield None
-            if not source.has_input(_PATIENCE_S):
+            if not (event := source.poll(_PATIENCE_S)):
                 break
-        if isinstance(message := source.receive(), Taken):
+        if message := _message_in(event):
             total -= 1
             yield message
-    source.send(Basic.Cancel, _TAG, False)
-    while isinstance(message := source.receive(), Taken):
+    source.send(CHANNEL, Basic.Cancel, _TAG, False)
+    while message := _message_in(source.receive()):
         yield message
 
 
-def fetched(source: Source, queue: str, total: int) -> Arrivals:
+def fetched(source: BlockingClient, queue: str, total: int) -> Arrivals:
     """Slower, but no consumer comes and goes, which would delete an auto-delete queue."""
     for _ in range(total):
-        source.send(Basic.Get, queue, False)
-        if not isinstance(message := source.receive(), Taken):
+        source.send(CHANNEL, Basic.Get, queue, False)
+        if not (message := _message_in(source.receive())):
             return
         yield message
 
 
-def _batches(arrivals: Arrivals) -> Iterator[list[Taken]]:
-    batch: list[Taken] = []
+def _batches(arrivals: Arrivals) -> Iterator[list[MessageEvent]]:
+    batch: list[MessageEvent] = []
     size_bytes = 0
     for message in arrivals:
         if message is not None:
             batch.append(message)
-            size_bytes += sum(map(len, message.parts))
+            size_bytes += len(message.address()) + len(message.header()) + message.body_bytes
         is_full = len(batch) == _BATCH_MESSAGES or size_bytes >= _BATCH_BYTES
         if batch and (message is None or is_full):
             yield batch
@@ -68,13 +103,17 @@ def _batches(arrivals: Arrivals) -> Iterator[list[Taken]]:
 
 
 def carry(
-    source: Source, arrivals: Arrivals, api: ApiClient, path: str, advance: Callable[[int], None]
+    source: BlockingClient,
+    arrivals: Arrivals,
+    api: ApiClient,
+    path: str,
+    advance: Callable[[int], None],
 ) -> str | None:
     """Returns the reason, if this broker would not take them all."""
     for batch in _batches(arrivals):
-        answer = api.request("POST", path, msgpack.packb([message.parts for message in batch]))
+        answer = api.request("POST", path, msgpack.packb(list(map(parts_of, batch))))
         if accepted := answer["accepted"]:
-            source.send(Basic.Ack, batch[accepted - 1].tag, True)
+            source.send(CHANNEL, Basic.Ack, batch[accepted - 1].tag, True)
             advance(accepted)
         if answer["stopped"]:
             return str(answer["stopped"])

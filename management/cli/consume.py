@@ -10,73 +10,78 @@ import stat
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 import click
+from pamqp.commands import Basic
 
+from amqp_server.client.blocking import BlockingClient
+from amqp_server.client.events import ClientEvent, MessageEvent
 from amqp_server.management.cli import options
-from amqp_server.management.cli.amqp import Link, port_option
+from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
 from amqp_server.management.cli.connecting import Exit, Failure, with_api
 from amqp_server.management.cli.output import Item, progress
-from amqp_server.management.cli.printing import (
-    Message,
-    as_is,
-    as_json_line,
-    for_terminal,
-    write_out,
-)
+from amqp_server.management.cli.printing import as_is, as_json_line, for_terminal, write_out
 from amqp_server.management.client import ApiClient
+from amqp_server.wire.errors import AmqpError
+from amqp_server.wire.properties import Properties
+from amqp_server.wire.tables import MAX_DEPTH, Table, skip_field
 
 _PREFETCH = 200
+_MAX_HEADER_DEPTH = 32
+_TAG = "consume"
 
 
-class _Consumer:
+class _QueuePrinter:
     """Takes at most `count` messages. Delivery tags count from 1, so they serve as totals."""
 
-    def __init__(self, link: Link, queue: str, arguments: Item, count: int | None) -> None:
-        self._link, self._channel = link, link.channel
-        self._arrived: list[Message] = []
-        self._received = self.written = self._acked = 0
+    def __init__(
+        self, client: BlockingClient, queue: str, arguments: Item, count: int | None
+    ) -> None:
+        self._client = client
+        self._failure: Failure | None = None  # raised once the messages before it are printed
+        self.written = self._acked = 0
         prefetch = min(count or _PREFETCH, _PREFETCH)
         # An ack past this would bring a message that we don't want, and mark it as redelivered.
         self._ack_limit = count - prefetch if count else sys.maxsize
-        # pika would reject, and so drop, a message whose headers it can't decode.
-        self._channel.basic_reject = self._on_undecodable  # type: ignore[method-assign]
-        self._channel.add_on_cancel_callback(self._on_cancel)
-        link.call(self._channel.basic_qos, prefetch_count=prefetch)
-        link.call(self._channel.basic_consume, queue, self._on_message, arguments=arguments)
+        client.call(CHANNEL, Basic.Qos, 0, prefetch, False)
+        flags = False, False, False, False
+        client.call(CHANNEL, Basic.Consume, queue, _TAG, *flags, Table.of(arguments))
 
-    def print_next(self, render: Callable[[Message], bytes], idle_s: float | None) -> int:
+    def print_next(self, render: Callable[[MessageEvent], bytes], idle_s: float | None) -> int:
         """Print what has arrived or arrives next. Returns how many: none if it stayed idle."""
-        self._link.wait(lambda: self._arrived, idle_s)
-        batch, self._arrived = self._arrived, []
-        write_out(b"".join(render(message) + b"\n" for message in batch))
-        self.written += len(batch)
+        lines: list[bytes] = []
+        while not self._failure and (event := self._client.poll(0 if lines else idle_s)):
+            self._failure = _obstacle(event)
+            if isinstance(event, MessageEvent) and not self._failure:
+                lines.append(render(event) + b"\n")
+        if self._failure and not lines:
+            raise self._failure
+        write_out(b"".join(lines))
+        self.written += len(lines)
         self._acknowledge(min(self.written, self._ack_limit))
-        return len(batch)
+        return len(lines)
 
     def close(self) -> None:
-        if self._channel.is_open:
-            for tag in self._channel.consumer_tags:
-                self._channel.basic_cancel(tag)
-            self._acknowledge(self.written)
+        self._client.connection.send(CHANNEL, Basic.Cancel, _TAG, True)
+        self._acknowledge(self.written)
 
     def _acknowledge(self, total: int) -> None:
-        if total > self._acked and self._channel.is_open:
+        if total > self._acked:
             self._acked = total
-            self._channel.basic_ack(total, multiple=True)
+            self._client.send(CHANNEL, Basic.Ack, total, True)
 
-    def _on_message(self, _channel: object, method: Any, properties: Any, body: bytes) -> None:
-        # After a gap, the next ack would cover the message that we never saw.
-        if method.delivery_tag == self._received + 1:
-            self._received += 1
-            self._arrived.append(Message(method, properties, body))
 
-    def _on_cancel(self, _frame: object) -> None:
-        self._link.fail(Failure("the queue was deleted", Exit.NOT_FOUND))
-
-    def _on_undecodable(self, delivery_tag: int = 0, requeue: bool = True) -> None:
-        self._link.fail(Failure("cannot decode the next message's headers; it stays in the queue"))
+def _obstacle(event: ClientEvent) -> Failure | None:
+    """Why the command can't go on past this event, if it can't."""
+    if event.index == Basic.Cancel.index:
+        return Failure("the queue was deleted", Exit.NOT_FOUND)
+    if isinstance(event, MessageEvent):
+        try:
+            for field in Properties(event.header()).header_fields().values():
+                skip_field(field, 0, len(field), MAX_DEPTH - _MAX_HEADER_DEPTH)
+        except AmqpError:
+            return Failure("cannot decode the next message's headers; it stays in the queue")
+    return None
 
 
 def _subscription(client_id: str | None, topic: str | None, exchange: str | None) -> Item:
@@ -125,8 +130,8 @@ def consume(
     render = as_json_line if as_json else for_terminal if sys.stdout.isatty() else as_is
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        closing(Link(api, vhost, amqp_port, "consume")) as link,
-        closing(_Consumer(link, queue, arguments, count)) as consumer,
+        patient_client(api, vhost, amqp_port, "consume") as client,
+        closing(_QueuePrinter(client, queue, arguments, count)) as consumer,
         progress(
             "Consuming", count, stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
         ) as advance,

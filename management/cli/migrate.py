@@ -8,10 +8,9 @@ import click
 
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import find_listener
-from amqp_server.management.cli.backlogs import carry, consumed, fetched
+from amqp_server.management.cli.backlogs import carry, consumed, fetched, opened, queue_counts
 from amqp_server.management.cli.connecting import Exit, Failure, connect, explain, with_api
 from amqp_server.management.cli.definitions import send_definitions
-from amqp_server.management.cli.draining import opened
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.migration_plan import MigrationPlan
 from amqp_server.management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
@@ -69,7 +68,7 @@ def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue
     name, vhost = queue["name"], queue["vhost"]
     steps: list[int] = []
     with opened(old, listener, vhost) as source:
-        total, consumers = source.count(name)
+        total, consumers = queue_counts(source, name)
         if consumers:  # also with none ready: they may yet give back what they hold
             raise Failure(f"it has {counted(consumers, 'consumer')} there; stop them first")
         if not total:
@@ -84,7 +83,7 @@ def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue
             stopped = carry(
                 source, arrivals, api, api_path("queues", vhost, name, "contents"), count
             )
-        left = 0 if stopped else source.count(name)[0]
+        left = 0 if stopped else queue_counts(source, name)[0]
     say(f"Moved {counted(sum(steps), 'message')} of {located('queue', name, vhost)}.")
     if stopped or left:
         raise Failure(stopped or f"it has {counted(left, 'message')} left; stop its publishers")

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
+from amqp_server.client.address import BrokerAddress, parse_url
+from amqp_server.client.errors import ClientError, ClosedByBroker, ConnectionLost
+from amqp_server.management.cli.amqp import unreachable
 from amqp_server.management.cli.connecting import Exit, Failure
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.options import Seconds, json_option, pairs_option
 from amqp_server.management.cli.output import counted, print_json, say
-from amqp_server.management.perf.errors import Closed, LoadError
-from amqp_server.management.perf.link import Target
 from amqp_server.management.perf.load import prepared
 from amqp_server.management.perf.report import Report
 from amqp_server.management.perf.traffic import STAMP_BYTES
@@ -82,7 +83,7 @@ def perf(url: str, ca_file: Path | None, as_json: bool, **settings: Any) -> None
     own and deletes them. It fails unless every message arrives, once.
     """
     try:
-        target, workload = Target(url, ca_file), Workload(**settings)
+        target, workload = parse_url(url, ca_file), Workload(**settings)
     except ValueError as error:
         raise Failure(str(error), Exit.USAGE) from None
     if not target.password:
@@ -101,20 +102,18 @@ def perf(url: str, ca_file: Path | None, as_json: bool, **settings: Any) -> None
         say("This client used nearly a whole core, so the broker may be faster than shown.")
 
 
-def _run(target: Target, workload: Workload) -> list[Report]:
+def _run(target: BrokerAddress, workload: Workload) -> list[Report]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with prepared(target, workload, lambda report: say(_describe(report), err=True)) as load:
             return list(load.phases())
-    except Closed as error:
-        raise Failure(
-            str(error), Exit.DENIED if error.code in (403, 530) else Exit.FAILED
-        ) from None
-    except (LoadError, AmqpError) as error:
+    except ClosedByBroker as error:
+        code = Exit.DENIED if error.code in (403, 530) else Exit.FAILED
+        raise Failure(str(error), code) from None
+    except (ConnectionLost, UnicodeError) as error:
+        raise unreachable(target.host, target.port, error) from None
+    except (ClientError, AmqpError) as error:
         raise Failure(str(error)) from None
-    except (OSError, UnicodeError) as error:
-        problem = f"no AMQP connection to {target.host}:{target.port}: {error}"
-        raise Failure(problem, Exit.UNREACHABLE) from None
     except KeyboardInterrupt:
         raise click.exceptions.Exit(Exit.INTERRUPTED) from None
 

@@ -10,58 +10,77 @@ import os
 import select
 import stat
 import termios
-from typing import Any, NamedTuple
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 
+from amqp_server.client.events import MessageEvent
 from amqp_server.management.cli.connecting import Failure
 from amqp_server.management.text import printable
+from amqp_server.wire.frames import exchange_of, routing_key_of
+from amqp_server.wire.properties import Properties
+from amqp_server.wire.tables import decode_field, split_array, split_table, to_bytes
 
 _STDOUT = 1
 _LONGEST_PAUSE_MS = 100
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LAST_SECOND = 253_402_300_799  # of the year 9999; a later timestamp is shown as a number
 
 
-class Message(NamedTuple):
-    method: Any
-    properties: Any
-    body: bytes
+def as_is(message: MessageEvent) -> bytes:
+    return message.body()
 
 
-def as_is(message: Message) -> bytes:
-    return message.body
+def for_terminal(message: MessageEvent) -> bytes:
+    return printable(_text(message.body())).encode()
 
 
-def for_terminal(message: Message) -> bytes:
-    return printable(message.body.decode(errors="backslashreplace")).encode()
-
-
-def _json_value(value: object) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-def as_json_line(message: Message) -> bytes:
+def as_json_line(message: MessageEvent) -> bytes:
+    address, body = message.address(), message.body()
     try:
-        payload, encoding = message.body.decode(), "string"
+        payload, encoding = body.decode(), "string"
     except UnicodeDecodeError:
-        payload, encoding = base64.b64encode(message.body).decode(), "base64"
+        payload, encoding = base64.b64encode(body).decode(), "base64"
+    properties = Properties(message.header())
+    values = {name: _plain(value) for name, value in properties.values().items()}
+    if "headers" in values:
+        values["headers"] = _plain_table(properties.header_fields())
     record = {
-        "exchange": message.method.exchange,
-        "routing_key": message.method.routing_key,
-        "redelivered": message.method.redelivered,
-        "properties": {k: v for k, v in vars(message.properties).items() if v is not None},
+        "exchange": _text(exchange_of(address)),
+        "routing_key": _text(routing_key_of(address)),
+        "redelivered": message.redelivered,
+        "properties": values,
         "payload": payload,
         "payload_encoding": encoding,
     }
-    return json.dumps(_plain(record)).encode()
+    return json.dumps(record).encode()
 
 
-def _plain(value: Any) -> Any:
-    """JSON's nearest to an AMQP value: bytes, times and decimals become text."""
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and math.isfinite(value):
-        return value
-    return value if isinstance(value, str | int | None) else _json_value(value)
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, str | bytes):
+        return _text(to_bytes(value) if isinstance(value, str) else value)
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _plain_table(fields: dict[bytes, bytes]) -> dict[str, object]:
+    return {_text(key): _plain_field(field) for key, field in fields.items()}
+
+
+def _plain_field(field: bytes) -> object:
+    """JSON's nearest to a value in a field table: bytes, times and decimals become text."""
+    match field[:1]:
+        case b"F":
+            return _plain_table(split_table(field[5:]))
+        case b"A":
+            return [_plain_field(item) for item in split_array(field[5:])]
+        case b"D":
+            return str(Decimal(int.from_bytes(field[2:], signed=True)).scaleb(-field[1]))
+        case b"T" if (seconds := int.from_bytes(field[1:])) <= _LAST_SECOND:
+            return str(_EPOCH + timedelta(seconds=seconds))
+    return _plain(decode_field(field))
 
 
 def _unread_bytes() -> int:

@@ -1,34 +1,38 @@
 """`amqp-server publish`: send messages, and report what the broker did with each."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from typing import Any, BinaryIO
 
 import click
-import pika
+from pamqp.commands import Confirm, Connection
 
+from amqp_server.client.blocking import BlockingClient
+from amqp_server.client.confirm_window import ConfirmWindow
+from amqp_server.client.events import ConfirmEvent, MethodEvent
 from amqp_server.management.cli import options
-from amqp_server.management.cli.amqp import Link, port_option
+from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
 from amqp_server.management.cli.connecting import Exit, Failure, with_api
 from amqp_server.management.cli.output import counted, print_json, progress, say
 from amqp_server.management.client import ApiClient
+from amqp_server.wire.frames import ACK, RETURN, join_address
+from amqp_server.wire.properties import Properties
 
 _READ_BYTES = 1 << 16
 
 
-class _Publisher:
+class _BatchSender:
     """Sends a batch at a time, and counts the broker's answers."""
 
-    def __init__(self, link: Link, exchange: str, key: str, properties: Any) -> None:
-        self._link = link
-        self._target = (exchange, key)
-        self._properties = properties
-        self._waiting: set[int] = set()
-        self._sent = self._acked = self._returned = self._nacked = 0
-        link.channel.add_on_return_callback(self._on_return)
-        link.call(link.channel.confirm_delivery, self._on_confirm)
+    def __init__(self, client: BlockingClient, address: bytes, header: bytes) -> None:
+        self._client = client
+        self._address = address
+        self._header = header
+        self._window = ConfirmWindow()
+        self._acked = self._returned = self._nacked = 0
+        client.call(CHANNEL, Confirm.Select, False)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -37,28 +41,23 @@ class _Publisher:
             "published": max(0, self._acked - self._returned),
             "unroutable": self._returned,
             "rejected": self._nacked,
-            "unconfirmed": len(self._waiting),
+            "unconfirmed": self._window.unconfirmed(),
         }
 
     def send(self, bodies: list[bytes]) -> None:
-        publish = self._link.channel.basic_publish
         for body in bodies:
-            self._link.send(publish, *self._target, body, self._properties, mandatory=True)
-            self._sent += 1
-            self._waiting.add(self._sent)
-        self._link.wait(lambda: not self._waiting)
-
-    def _on_return(self, *_message: object) -> None:
-        self._returned += 1
-
-    def _on_confirm(self, frame: Any) -> None:
-        last = frame.method.delivery_tag
-        tags = [tag for tag in self._waiting if tag <= last] if frame.method.multiple else [last]
-        self._waiting.difference_update(tags)
-        if isinstance(frame.method, pika.spec.Basic.Ack):
-            self._acked += len(tags)
-        else:
-            self._nacked += len(tags)
+            self._client.connection.publish(CHANNEL, self._address, self._header, body)
+        self._window.sent += len(bodies)
+        while self._window.unconfirmed():
+            event = self._client.receive()
+            if isinstance(event, ConfirmEvent) and event.index == ACK:
+                self._acked += self._window.confirm(event.tag, event.multiple)
+            elif isinstance(event, ConfirmEvent):
+                self._nacked += self._window.confirm(event.tag, event.multiple)
+            elif event.index == RETURN:
+                self._returned += 1
+            elif isinstance(event, MethodEvent) and event.index == Connection.Blocked.index:
+                say(f"Waiting: the broker is blocking publishers ({event.values[0]}).", err=True)
 
 
 def _lines_as_they_come() -> Iterator[list[bytes]]:
@@ -133,10 +132,11 @@ def publish(
     amqp-server publish -e amq.topic orders.new < orders.jsonl
     """
     batches = _batches(bodies, file)
-    fields["headers"] = fields["headers"] or None
-    properties = pika.BasicProperties(delivery_mode=1 if transient else 2, **fields)
-    with closing(Link(api, vhost, amqp_port, "publish")) as link:
-        publisher = _Publisher(link, exchange, key, properties)
+    fields |= {"headers": fields["headers"] or None, "delivery_mode": 1 if transient else 2}
+    json.dumps(fields, ensure_ascii=False).encode()  # refuses text that isn't UTF-8
+    with patient_client(api, vhost, amqp_port, "publish") as client:
+        address = join_address(exchange.encode(), key.encode())
+        publisher = _BatchSender(client, address, Properties.of(fields, 0).encode())
         try:
             with progress("Publishing", wanted=not sys.stdin.isatty()) as advance:
                 for batch in batches:

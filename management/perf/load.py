@@ -9,121 +9,112 @@ import selectors
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 from pamqp.commands import Basic, Confirm, Tx
 
+from amqp_server.client.address import BrokerAddress
+from amqp_server.client.blocking import BlockingClient
+from amqp_server.client.errors import ClientError
 from amqp_server.management.perf.errors import LoadError
-from amqp_server.management.perf.link import Link, Target
-from amqp_server.management.perf.report import SECOND_NS, Mark, Report, Watch
+from amqp_server.management.perf.report import SECOND_NS, Mark, Report, Reporter, Watch
 from amqp_server.management.perf.topology import Topology
 from amqp_server.management.perf.traffic import CHECKSUM_MASK, Producer, Tally, Traffic
 from amqp_server.management.perf.workload import Workload
 from amqp_server.wire.tables import NO_ARGUMENTS
 
 
-class _Client:
-    """A connection under load."""
+class _LoadedClient:
+    """A client under load: the run's selector says when it reads and when it sends."""
 
-    def __init__(self, link: Link, traffic: Traffic, selector: selectors.BaseSelector) -> None:
-        self.link = link
+    def __init__(
+        self, client: BlockingClient, traffic: Traffic, selector: selectors.BaseSelector
+    ) -> None:
+        self.client = client
         self.traffic = traffic
         self._selector = selector
         self._is_clogged = False
-        selector.register(link.socket, selectors.EVENT_READ, self)
+        selector.register(client.socket, selectors.EVENT_READ, self)
 
     def read(self) -> None:
-        self.link.unread = self.traffic.receive(self.link.read(), time.monotonic_ns())
+        self.client.read()
+        self.traffic.receive(time.monotonic_ns())
 
     def flush(self) -> None:
-        if self.link.flush() == self._is_clogged:
+        if self.client.flush() == self._is_clogged:
             self._is_clogged = not self._is_clogged
             writing = selectors.EVENT_WRITE if self._is_clogged else 0
-            self._selector.modify(self.link.socket, selectors.EVENT_READ | writing, self)
+            self._selector.modify(self.client.socket, selectors.EVENT_READ | writing, self)
 
 
 class Load:
     """Get one from `prepared`. `each_second` is given the figures of the second just past."""
 
     def __init__(
-        self, target: Target, workload: Workload, each_second: Callable[[Report], None] | None
+        self, broker: BrokerAddress, workload: Workload, each_second: Reporter | None
     ) -> None:
         self.topology = Topology(workload)
-        self._target = target
+        self._broker = broker
         self._workload = workload
         self._each_second = each_second
         self._tally = Tally()
         self._selector = selectors.DefaultSelector()
-        self._clients: list[_Client] = []
-        self._producers: deque[_Client] = deque()
-        self._consumers: list[_Client] = []
+        self._clients: list[_LoadedClient] = []
+        self._producers: deque[_LoadedClient] = deque()
+        self._consumers: list[_LoadedClient] = []
 
     def set_up(self) -> None:
         workload = self._workload
-        with self._briefly() as link:
-            self.topology.declare(link)
-            channels = range(1, workload.channels + 1)
-            frames = [self.topology.frames(channel, link.output.frame_max) for channel in channels]
+        with closing(self._log_in()) as client:
+            self.topology.declare(client)
+            frame_max = client.connection.output.frame_max
+        channels = range(1, workload.channels + 1)
+        frames = [self.topology.frames(channel, frame_max) for channel in channels]
         for _ in range(workload.producers):
             self._add_producer(frames)
         for _ in range(max(workload.consumers, math.ceil(workload.queues / workload.channels))):
             self._add_consumer()
         if not workload.backlog:
             self._subscribe(wait=True)
-        for client in self._clients:
-            client.link.socket.setblocking(False)
 
-    @contextmanager
-    def _briefly(self) -> Iterator[Link]:
-        link = Link(self._target, self._workload.timeout_s)
-        try:
-            yield link
-        finally:
-            link.close(1)
+    def _log_in(self, channels: int = 1) -> BlockingClient:
+        return BlockingClient(self._broker, "amqp-server perf", self._workload.timeout_s, channels)
 
-    def _connect(self) -> _Client:
-        load = self._workload
-        link = Link(self._target, load.timeout_s, load.channels)
-        traffic = Traffic(
-            link.output,
-            self._tally,
-            load.channels,
-            load.size_bytes,
-            not load.auto_ack,
-            load.requeue,
-        )
-        self._clients.append(_Client(link, traffic, self._selector))
+    def _connect(self) -> _LoadedClient:
+        client = self._log_in(self._workload.channels)
+        traffic = Traffic(client.connection, self._tally, self._workload)
+        self._clients.append(_LoadedClient(client, traffic, self._selector))
         return self._clients[-1]
 
     def _add_producer(self, frames: list[tuple[list[list[bytes]], bytes]]) -> None:
         confirm, transaction = self._workload.confirm, self._workload.transaction
-        client = self._connect()
+        loaded = self._connect()
         for channel, (heads, tail) in enumerate(frames, 1):
             if confirm:
-                client.link.call(channel, Confirm.Select, False)
+                loaded.client.call(channel, Confirm.Select, False)
             elif transaction:
-                client.link.call(channel, Tx.Select)
+                loaded.client.call(channel, Tx.Select)
             producer = Producer(channel, heads, tail, confirm or transaction, transaction > 0)
-            client.traffic.producers.append(producer)
-        self._producers.append(client)
+            loaded.traffic.producers.append(producer)
+        self._producers.append(loaded)
 
     def _add_consumer(self) -> None:
-        client = self._connect()
+        loaded = self._connect()
         for channel in range(1, self._workload.channels + 1):
-            client.link.call(channel, Basic.Qos, 0, self._workload.prefetch, False)
-        self._consumers.append(client)
+            loaded.client.call(channel, Basic.Qos, 0, self._workload.prefetch, False)
+        self._consumers.append(loaded)
 
     def _subscribe(self, wait: bool) -> None:
         """Where messages are waiting already, they would mix with the answers, so ask for none."""
         workload, queues = self._workload, deque(self.topology.queues)
-        for client in self._consumers:
-            ask = client.link.call if wait else client.link.send
+        for loaded in self._consumers:
+            ask = loaded.client.call if wait else loaded.client.send
             for channel in range(1, workload.channels + 1):
                 flags = False, workload.auto_ack, False, not wait
                 ask(channel, Basic.Consume, queues[0], "perf", *flags, NO_ARGUMENTS)
                 queues.rotate()
-            client.flush()
+            loaded.flush()
 
     def phases(self) -> Iterator[Report]:
         """Run. A backlog has two reports, of filling and of draining; any other load has one."""
@@ -169,9 +160,9 @@ class Load:
         """Returns whether there may be more to publish at once."""
         left = most
         self._producers.rotate()
-        for client in self._producers:
-            if count := client.traffic.publish(left, time.monotonic_ns()):
-                client.flush()
+        for loaded in self._producers:
+            if count := loaded.traffic.publish(left, time.monotonic_ns()):
+                loaded.flush()
                 left -= count
                 if not left:
                     return False
@@ -189,24 +180,24 @@ class Load:
     def close(self) -> None:
         self._selector.close()
         give_up_s = time.monotonic() + 5
-        for client in self._clients:
-            client.link.close(max(0, give_up_s - time.monotonic()))
+        for loaded in self._clients:
+            loaded.client.close(max(0, give_up_s - time.monotonic()))
         if self.topology.exists():
-            with self._briefly() as link:
-                self.topology.delete(link)
+            with closing(self._log_in()) as client:
+                self.topology.delete(client)
 
 
 @contextmanager
 def prepared(
-    target: Target, workload: Workload, each_second: Callable[[Report], None] | None = None
+    broker: BrokerAddress, workload: Workload, each_second: Reporter | None = None
 ) -> Iterator[Load]:
     """A load with its queues and connections in place. Both are gone afterwards."""
-    load = Load(target, workload, each_second)
+    load = Load(broker, workload, each_second)
     try:
         load.set_up()
         yield load
     except BaseException:
-        with suppress(OSError, LoadError):  # the first failure is the one to tell
+        with suppress(ClientError):  # the first failure is the one to tell
             load.close()
         raise
     load.close()

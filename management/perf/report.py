@@ -34,6 +34,9 @@ class Report:
         return self.messages / self.seconds
 
 
+Reporter = Callable[[Report], None]
+
+
 def percentiles(counts: dict[int, int]) -> dict[str, int]:
     """By nearest rank, from how often each value occurred."""
     values = sorted(counts)
@@ -63,9 +66,7 @@ class Mark:
 class Watch:
     """Once a second, reports and checks that the load still moves."""
 
-    def __init__(
-        self, tally: Tally, workload: Workload, each_second: Callable[[Report], None] | None
-    ) -> None:
+    def __init__(self, tally: Tally, workload: Workload, each_second: Reporter | None) -> None:
         self.next_ns = time.monotonic_ns() + SECOND_NS
         self._tally = tally
         self._each_second = each_second

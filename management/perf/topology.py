@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pamqp.commands import Basic, Exchange, Queue
 from pamqp.header import ContentHeader
 
-from amqp_server.management.perf.link import Link
+from amqp_server.client.blocking import BlockingClient
 from amqp_server.management.perf.traffic import STAMP_BYTES
 from amqp_server.management.perf.workload import Workload
 from amqp_server.wire.frames import BODY, HEADER, METHOD, OVERHEAD, PAYLOAD_AT
@@ -68,44 +68,46 @@ class Topology:
         self._made_queues: list[str] = []
         self._made_exchange = False
 
-    def declare(self, link: Link) -> None:
+    def declare(self, client: BlockingClient) -> None:
         workload = self._workload
         ranks = {"x-max-priority": workload.priorities} if workload.priorities else {}
         for queue, entry in zip(self.queues, self._entries, strict=True):
-            self._declare_queue(link, queue, {**ranks, **workload.queue_arguments})
+            self._declare_queue(client, queue, {**ranks, **workload.queue_arguments})
             if entry != queue:
                 onward = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
                 self._declare_queue(
-                    link, entry, {"x-message-ttl": workload.dead_letter_ms, **onward}
+                    client, entry, {"x-message-ttl": workload.dead_letter_ms, **onward}
                 )
         if self.exchange:
-            self._declare_exchange(link)
+            self._declare_exchange(client)
             for queue, route in self._routes:
-                arguments = Table.of(route.binding_arguments)
-                link.call(1, Queue.Bind, queue, self.exchange, route.binding_key, False, arguments)
+                key, arguments = route.binding_key, Table.of(route.binding_arguments)
+                client.call(1, Queue.Bind, queue, self.exchange, key, False, arguments)
 
-    def _declare_queue(self, link: Link, name: str, arguments: dict[str, object]) -> None:
+    def _declare_queue(
+        self, client: BlockingClient, name: str, arguments: dict[str, object]
+    ) -> None:
         table = Table.of(arguments)
         self._made_queues.append(name)
-        link.call(1, Queue.Declare, name, False, True, False, False, False, table)
+        client.call(1, Queue.Declare, name, False, True, False, False, False, table)
 
-    def _declare_exchange(self, link: Link) -> None:
+    def _declare_exchange(self, client: BlockingClient) -> None:
         kind = self._workload.exchange_type.replace("default", "direct")
         arguments = Table()
         if self._workload.delay_ms:
             kind, arguments = "x-delayed-message", Table.of({"x-delayed-type": kind})
         self._made_exchange = True
         flags = False, True, False, False, False  # durable
-        link.call(1, Exchange.Declare, self.exchange, kind, *flags, arguments)
+        client.call(1, Exchange.Declare, self.exchange, kind, *flags, arguments)
 
     def exists(self) -> bool:
         return bool(self._made_queues)
 
-    def delete(self, link: Link) -> None:
+    def delete(self, client: BlockingClient) -> None:
         if self._made_exchange:
-            link.call(1, Exchange.Delete, self.exchange, False, False)
+            client.call(1, Exchange.Delete, self.exchange, False, False)
         for name in self._made_queues:
-            link.call(1, Queue.Delete, name, False, False, False)
+            client.call(1, Queue.Delete, name, False, False, False)
 
     def frames(self, channel: int, frame_max: int) -> tuple[list[list[bytes]], bytes]:
         """A `Producer`'s heads, one for each route and priority, and its tail."""

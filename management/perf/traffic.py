@@ -1,9 +1,11 @@
-"""The work done for each message: bytes in, bytes out, no socket. It is compiled.
+"""The work done for each message: write it, and count it when it comes back.
 
     body:  serial number (8) | time sent, in ns (8) | filler
 
 Messages are numbered from 1, over all producers. The consumers add up the squares of the numbers
 that they see, so a lost message shows even if another came twice.
+
+A producer writes frames that were encoded ahead of the run straight to its connection's output.
 """
 
 # Compiled with mypyc.
@@ -12,10 +14,16 @@ from __future__ import annotations
 
 from typing import Final
 
-from librt.strings import read_u16_be, read_u32_be, read_u64_be
+from librt.strings import read_u64_be
+from pamqp.commands import Connection
 
-from amqp_server.management.perf.errors import LoadError, unexpected
-from amqp_server.wire.frames import ACK, BODY, DELIVER, END, HEADER, METHOD, NACK, OVERHEAD
+from amqp_server.client.confirm_window import ConfirmWindow
+from amqp_server.client.connection import OutgoingConnection
+from amqp_server.client.events import ClientEvent, ConfirmEvent, MessageEvent
+from amqp_server.management.perf.errors import LoadError
+from amqp_server.management.perf.workload import Workload
+from amqp_server.wire.frames import ACK, METHOD, NACK
+from amqp_server.wire.methods import method_name
 from amqp_server.wire.output import Output
 
 STAMP_BYTES: Final = 16
@@ -52,13 +60,11 @@ class Producer:
         self._tail = tail
         self._limit = limit
         self._commits = commits
-        self._sent = 0
-        self._floor = 0  # all up to here are confirmed
-        self._above: set[int] = set()
+        self.window = ConfirmWindow()
 
     def publish(self, output: Output, tally: Tally, most: int, stamp: bytes) -> int:
         if self._limit:
-            unconfirmed = self._sent - self._floor - len(self._above)
+            unconfirmed = self.window.unconfirmed()
             most = 0 if self._commits and unconfirmed else min(most, self._limit - unconfirmed)
         count = 0
         while count < most and (self._commits or output.size_bytes < _BATCH_BYTES):
@@ -66,7 +72,7 @@ class Producer:
             self._write(output, tally.published + count, stamp)
         if count and self._commits:
             output.frame(METHOD, self._channel, _COMMIT)
-        self._sent += count
+        self.window.sent += count
         tally.published += count
         return count
 
@@ -85,49 +91,18 @@ class Producer:
         else:
             output.whole(self._tail)
 
-    def commit_done(self) -> int:
-        return self.confirm(self._sent, True)
-
-    def confirm(self, tag: int, multiple: bool) -> int:
-        """Returns how many messages this confirms that were not confirmed before."""
-        if tag > self._sent:
-            raise LoadError("the broker confirmed a message that was never sent")
-        before = self._floor + len(self._above)
-        if tag == self._floor + 1 or (multiple and tag > self._floor):
-            self._floor = tag
-            if multiple and self._above:
-                self._above = {other for other in self._above if other > tag}
-        elif tag > self._floor:
-            self._above.add(tag)
-        while self._above and self._floor + 1 in self._above:
-            self._floor += 1
-            self._above.remove(self._floor)
-        return self._floor + len(self._above) - before
-
-
-class Delivery:
-    """The message that is arriving on one channel."""
-
-    def __init__(self) -> None:
-        self.tag = 0
-        self.redelivered = False
-        self.owed_bytes = 0
-        self.stamp = b""
-
 
 class Traffic:
-    """One connection's frames. Its channels are numbered from 1."""
+    """One connection's messages. `producers` has one for each channel, in order, or none."""
 
-    def __init__(
-        self, output: Output, tally: Tally, channels: int, size_bytes: int, acks: bool, nacks: bool
-    ) -> None:
+    def __init__(self, connection: OutgoingConnection, tally: Tally, workload: Workload) -> None:
         self.producers: list[Producer] = []
-        self._output = output
+        self._connection = connection
+        self._output = connection.output
         self._tally = tally
-        self._deliveries = [Delivery() for _ in range(channels)]
-        self._size_bytes = size_bytes
-        self._acks = acks
-        self._nacks = nacks
+        self._size_bytes = workload.size_bytes
+        self._acks = not workload.auto_ack
+        self._nacks = workload.requeue
         self._turn = 0
         self._now_ns = 0
         self._batch_sent_ns = 0  # messages that were sent and read together share one latency
@@ -146,63 +121,43 @@ class Traffic:
             idle = 0 if written else idle + 1
         return count
 
-    def receive(self, data: bytes, now_ns: int) -> bytes:
-        """Act on the whole frames in `data`, and return the rest."""
+    def receive(self, now_ns: int) -> None:
+        """Act on all that the connection has been fed."""
         self._now_ns = now_ns
-        at = 0
-        while len(data) - at >= OVERHEAD:
-            end = at + 7 + int(read_u32_be(data, at + 3))
-            if end >= len(data):
-                break
-            if data[end] != END:
-                raise LoadError("the broker sent a frame with a wrong end")
-            kind, channel = data[at], int(read_u16_be(data, at + 1))
-            if kind == METHOD:
-                self._on_method(channel, data, at + 7, end)
-            elif kind == BODY:
-                self._on_body(channel, data, at + 7, end)
-            elif kind == HEADER and int(read_u64_be(data, at + 11)) != self._size_bytes:
-                raise LoadError("a message arrived with another size than it was sent with")
-            at = end + 1
+        # No variable holds an event, so each is freed in time for the next to take its memory.
+        while self._on_event(self._connection.next_event()):
+            pass
         self._end_batch()
-        return data[at:]
 
-    def _on_method(self, channel: int, data: bytes, at: int, end: int) -> None:
-        index = int(read_u32_be(data, at))
-        if index == DELIVER:
-            delivery = self._deliveries[channel - 1]
-            tag_at = at + 5 + data[at + 4]
-            delivery.tag = int(read_u64_be(data, tag_at))
-            delivery.redelivered = data[tag_at + 8] != 0
-            delivery.owed_bytes = self._size_bytes
-        elif index == ACK:
-            tag, multiple = int(read_u64_be(data, at + 4)), data[at + 12] != 0
-            self._tally.confirmed += self.producers[channel - 1].confirm(tag, multiple)
-        elif index == _COMMIT_OK:
-            self._tally.confirmed += self.producers[channel - 1].commit_done()
-        elif index == NACK:
+    def _on_event(self, event: ClientEvent | None) -> bool:
+        if event is None:
+            return False
+        if isinstance(event, MessageEvent):
+            self._on_message(event)
+        elif event.index == NACK:
             raise LoadError("the broker refused a message (basic.nack)")
-        else:
-            raise unexpected(data[at:end])
+        elif isinstance(event, ConfirmEvent):
+            window = self.producers[event.channel - 1].window
+            self._tally.confirmed += window.confirm(event.tag, event.multiple)
+        elif event.index == _COMMIT_OK:
+            window = self.producers[event.channel - 1].window
+            self._tally.confirmed += window.confirm(window.sent, True)
+        elif event.index not in (Connection.Blocked.index, Connection.Unblocked.index):
+            raise LoadError(f"the broker sent an unexpected {method_name(event.index)}")
+        return True
 
-    def _on_body(self, channel: int, data: bytes, at: int, end: int) -> None:
-        delivery = self._deliveries[channel - 1]
-        delivery.owed_bytes -= end - at
-        if end - at == self._size_bytes:
-            self._on_message(channel, delivery, data, at)
-            return
-        delivery.stamp += data[at : min(end, at + STAMP_BYTES - len(delivery.stamp))]
-        if not delivery.owed_bytes:
-            self._on_message(channel, delivery, delivery.stamp, 0)
-            delivery.stamp = b""
-
-    def _on_message(self, channel: int, delivery: Delivery, data: bytes, at: int) -> None:
-        if self._nacks and not delivery.redelivered:
-            nack = NACK.to_bytes(4, "big") + delivery.tag.to_bytes(8, "big")
-            self._output.frame(METHOD, channel, nack + b"\x02")
+    def _on_message(self, message: MessageEvent) -> None:
+        if message.body_bytes != self._size_bytes:
+            raise LoadError("a message arrived with another size than it was sent with")
+        if self._nacks and not message.redelivered:
+            nack = NACK.to_bytes(4, "big") + message.tag.to_bytes(8, "big")
+            self._output.frame(METHOD, message.channel, nack + b"\x02")
             return
         if self._acks:
-            self._output.confirm(channel, ACK, delivery.tag, False)
+            self._output.confirm(message.channel, ACK, message.tag, False)
+        data, at, end = message.first_piece
+        if end - at < STAMP_BYTES:
+            data, at = message.body(), 0
         tally = self._tally
         serial, sent_ns = int(read_u64_be(data, at)), int(read_u64_be(data, at + 8))
         tally.delivered += 1

@@ -67,6 +67,7 @@ def test_messages_that_a_full_queue_rejects_fail_the_command(cli, vhost, channel
         (5, ["publish", "-e", "absent", "key", "body"], "no exchange 'absent'"),
         (5, ["consume", "absent"], "no queue 'absent'"),
         (2, ["publish", "k" * 256, "body"], "cannot carry"),
+        (2, ["publish", "q", "body", "--message-id", b"\xff"], "UTF-8"),
         (2, ["consume", "q" * 256], "cannot carry"),
         (4, ["consume", "q", "-V", "absent"], "not found"),
     ],
@@ -121,7 +122,7 @@ class _DeepHeaders(pika.BasicProperties):
         return [struct.pack(">H", self.FLAG_HEADERS), table]
 
 
-def test_a_message_that_pika_cannot_decode_is_not_dropped(cli, vhost, channel):
+def test_a_message_with_headers_nested_too_deep_is_not_dropped(cli, vhost, channel):
     publish(channel, "q", b"before")
     channel.basic_publish("", "q", b"deep", _DeepHeaders())
     publish(channel, "q", b"after")

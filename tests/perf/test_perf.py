@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 import trustme
 
+from amqp_server.client.address import parse_url
 from amqp_server.management.perf.errors import LoadError
-from amqp_server.management.perf.link import Target
 from amqp_server.management.perf.load import prepared
 from amqp_server.management.perf.report import percentiles
 from amqp_server.management.perf.traffic import Producer, Tally
@@ -45,7 +45,7 @@ def names(broker):
 )
 def test_each_kind_of_load_delivers_every_message(shared_broker, settings):
     workload = Workload(count=60, **settings)
-    with prepared(Target(shared_broker.url), workload) as load:
+    with prepared(parse_url(shared_broker.url), workload) as load:
         reports = list(load.phases())
     assert (reports[0].published, reports[-1].delivered) == (60, 60 * workload.copies)
     assert reports[0].confirmed == (60 if workload.confirm or workload.transaction else 0)
@@ -53,7 +53,7 @@ def test_each_kind_of_load_delivers_every_message(shared_broker, settings):
 
 def test_a_message_that_comes_twice_does_not_hide_one_that_is_lost(shared_broker):
     workload = Workload(count=5, backlog=True, confirm=5)
-    with prepared(Target(shared_broker.url), workload) as load:
+    with prepared(parse_url(shared_broker.url), workload) as load:
         phases, (queue,) = load.phases(), load.topology.queues
         next(phases)
         with LoadClient(shared_broker.url) as thief:
@@ -115,11 +115,11 @@ def test_a_wrong_password_is_refused_and_not_shown(shared_broker):
     assert "s3cret" not in result.stderr
 
 
-def test_confirms_count_once_in_any_order():
+def test_a_producer_stops_at_its_limit_of_unconfirmed_messages():
     producer = Producer(1, [[b""]], b"", limit=6, commits=False)
     assert producer.publish(Output(), Tally(), 100, b"") == 6
-    acks = [(3, False), (3, False), (5, False), (4, True), (2, True), (6, False)]
-    assert [producer.confirm(*ack) for ack in acks] == [1, 0, 1, 3, 0, 1]
+    producer.window.confirm(2, True)
+    assert producer.publish(Output(), Tally(), 100, b"") == 2
 
 
 def test_percentiles_go_by_nearest_rank():

@@ -10,8 +10,7 @@ import pytest
 from cli.conftest import Cli
 from tools.manual import DOCS, run_examples
 
-from amqp_server.management.cli.backlogs import fetched
-from amqp_server.management.cli.draining import opened
+from amqp_server.management.cli.backlogs import fetched, opened, parts_of, queue_counts
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.properties import Properties
 from support.amqp import (
@@ -89,7 +88,8 @@ def raw_messages(url, vhost, queue):
     """As they are on the wire. They stay in the queue."""
     login, address = ApiClient(f"http://{urlsplit(url).netloc}"), urlsplit(url)
     with closing(login), opened(login, (address.hostname, address.port), vhost) as source:
-        return [each.parts for each in fetched(source, queue, source.count(queue)[0])]
+        total, _ = queue_counts(source, queue)
+        return [parts_of(each) for each in fetched(source, queue, total)]
 
 
 def bodies_in(broker, vhost, queue):

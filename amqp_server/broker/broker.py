@@ -8,60 +8,32 @@ from collections.abc import Callable
 from typing import Final
 
 from amqp_server.broker.auth.users import Users
-from amqp_server.broker.catalog import Catalog
+from amqp_server.broker.definitions import QueueDefinition
+from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.quota import Quota
-from amqp_server.broker.stalls import Stalls
-from amqp_server.broker.vhost import VirtualHost
+from amqp_server.broker.routing.publisher import Publisher
+from amqp_server.broker.routing.routes import OtherNodes
+from amqp_server.broker.services import Services
+from amqp_server.broker.vhost import VirtualHost, open_queue
 from amqp_server.persistence.store import Store
-from amqp_server.runtime.scheduler import Scheduler
 
 MAX_MESSAGE_BYTES: Final = 128 * 1024 * 1024
 MAX_UNACKED: Final = 500_000  # on one channel, whatever its prefetch
 
 
-class Alarms:
-    """Reasons to take no more publishes for now."""
-
-    def __init__(self) -> None:
-        self.reasons: dict[str, str] = {}  # "memory" or "disk", and what to tell clients
-        self.is_raised = False
-        self._waiters: dict[Callable[[], None], None] = {}
-
-    def set(self, resource: str, reason: str | None) -> None:
-        if reason is None:
-            self.reasons.pop(resource, None)
-        else:
-            self.reasons[resource] = reason
-        self.is_raised = bool(self.reasons)
-        while self._waiters and not self.is_raised:
-            self._waiters.popitem()[0]()
-
-    def count_blocked(self) -> int:
-        return len(self._waiters)
-
-    def when_lifted(self, callback: Callable[[], None]) -> None:
-        self._waiters[callback] = None
-
-    def forget(self, callback: Callable[[], None]) -> None:
-        self._waiters.pop(callback, None)
-
-
-class Broker:
+class Broker(Services):
     def __init__(self, store: Store, now_ms: int) -> None:
-        self.store = store
-        self.scheduler = Scheduler(store.journal, now_ms)
-        self.catalog = Catalog(store, self.scheduler)
-        self.stalls = Stalls(store, self.scheduler)
+        super().__init__(store, now_ms)
         self.started_ms = now_ms
         self.max_message_bytes = MAX_MESSAGE_BYTES
         self.max_unacked = MAX_UNACKED
         self.quota = Quota()
-        self.is_stopping = False
-        self.forced_nacks = 0  # publishes to refuse in confirm mode; only a test broker sets it
-        self.version = 0  # goes up with each change that a cached route or permission could miss
         self.vhosts: dict[str, VirtualHost] = {}
-        self.alarms = Alarms()
         self.users = Users(self)
+        # A cluster replaces these two, and `catalog`, before there is any virtual host.
+        self.make_queue: Callable[[VirtualHost, QueueDefinition], Queue] = open_queue
+        self.other_nodes = OtherNodes()
+        self.publisher_class: type[Publisher] = Publisher
 
     def add_vhost(self, name: str) -> VirtualHost:
         """The virtual host of that name, made if need be."""
@@ -75,4 +47,4 @@ class Broker:
             session.evict(f"vhost '{vhost.name}' is deleted")
         del self.vhosts[vhost.name]
         self.users.forget_vhost(vhost.name)
-        vhost.destroy()
+        vhost.delete_all()

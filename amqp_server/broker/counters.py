@@ -34,6 +34,12 @@ class Counters:
         if redelivered:
             self.redeliver += 1
 
+    def count_unroutable(self, is_returned: bool) -> None:
+        if is_returned:
+            self.return_unroutable += 1
+        else:
+            self.drop_unroutable += 1
+
     def totals(self) -> dict[str, int]:
         return {
             "publish": self.publish,

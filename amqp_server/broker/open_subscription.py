@@ -1,10 +1,11 @@
 """Open a one-call subscription: all of it, or with an error none of it."""
 
 from amqp_server.broker import topology
+from amqp_server.broker.definitions import Terms
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.queues.subscriptions import Terms
 from amqp_server.broker.routing.destination import Binding
 from amqp_server.broker.session import Session
+from amqp_server.broker.vhost import VirtualHost
 from amqp_server.wire.errors import ChannelError, ReplyCode, precondition_failed
 from amqp_server.wire.tables import NO_ARGUMENTS, Table
 
@@ -43,7 +44,7 @@ def open_subscription(session: Session, name: str, exclusive: bool, arguments: T
     _check_holder(session, client_id)
 
     queue = vhost.queues.get(queue_name)
-    before = None if queue is None else queue.terms
+    before = None if queue is None else queue.definition.terms
     topic = _text(arguments, "x-topic", before and before.topic)
     terms = Terms(client_id, name, _text(arguments, "x-exchange", "amq.topic"), topic)
     if before is not None and not {"x-topic", "x-exchange"} & arguments.values.keys():
@@ -56,7 +57,7 @@ def open_subscription(session: Session, name: str, exclusive: bool, arguments: T
 
     if before != terms or client_id not in session.client_ids:
         vhost.catalog.claim()
-    _rebind(queue, terms)
+    _rebind(vhost, queue, terms)
     session.hold_client_id(client_id)
     return queue
 
@@ -82,17 +83,18 @@ def _check_source(session: Session, terms: Terms, queue_name: str) -> None:
 
 def _check_resumable(session: Session, queue: Queue, terms: Terms, exclusive: bool) -> None:
     session.check_lock(queue)
-    queue.consumers.check_room_for(exclusive)
-    if queue.terms is not None and queue.terms.client_id != terms.client_id:
+    queue.consumers.check_room_for(exclusive, queue.describe())
+    before = queue.definition.terms
+    if before is not None and before.client_id != terms.client_id:
         raise precondition_failed(
-            f"{queue.describe()} is the subscription of client id '{queue.terms.client_id}'"
+            f"{queue.describe()} is the subscription of client id '{before.client_id}'"
         )
-    if not queue.durable or queue.auto_delete:
+    if not queue.durable or queue.definition.auto_delete:
         raise precondition_failed(f"{queue.describe()} exists, and would not outlast its reader")
 
 
-def _rebind(queue: Queue, terms: Terms) -> None:
-    vhost, before = queue.vhost, queue.terms
+def _rebind(vhost: VirtualHost, queue: Queue, terms: Terms) -> None:
+    before = queue.definition.terms
     vhost.bind(Binding(vhost.exchange(terms.exchange), queue, terms.topic, NO_ARGUMENTS))
     if before is not None and before != terms and before.exchange in vhost.exchanges:
         vhost.unbind(Binding(vhost.exchange(before.exchange), queue, before.topic, NO_ARGUMENTS))

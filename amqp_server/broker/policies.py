@@ -6,22 +6,14 @@ from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from amqp_server.broker.arguments import ARGUMENTS, Check, one_of, short_text, whole_number
 from amqp_server.broker.patterns.matching import is_found
-from amqp_server.broker.queues.arguments import ARGUMENTS, Check, one_of, short_text, whole_number
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire.errors import precondition_failed
 
 log = limited_log(__name__)
 
-# The kinds of thing that each value of `apply-to` covers.
-APPLY_TO = {
-    "all": ("exchange", "classic", "quorum"),
-    "exchanges": ("exchange",),
-    "queues": ("classic", "quorum"),
-    "classic_queues": ("classic",),
-    "quorum_queues": ("quorum",),
-    "streams": (),
-}
+APPLY_TO = ("all", "exchanges", "queues", "classic_queues", "quorum_queues", "streams")
 
 _KEYS: dict[str, Check] = {
     name.removeprefix("x-"): argument.check
@@ -77,18 +69,19 @@ class Policy:
         if problem is not None:
             raise precondition_failed(f"invalid '{part}' in policy '{self.name}': {problem}")
 
-    def matches(self, kind: str, name: str) -> bool | None:
-        """None if the pattern gives no answer."""
-        return kind in APPLY_TO[self.apply_to] and is_found(self.pattern, name)
+    def matches(self, target: str, name: str) -> bool | None:
+        """`target` is "exchanges" or a queue type's. None if the pattern gives no answer."""
+        covering = ("all", target) if target == "exchanges" else ("all", "queues", target)
+        return self.apply_to in covering and is_found(self.pattern, name)
 
 
-def choose_policy(policies: Iterable[Policy], kind: str, name: str) -> Policy | None:
+def choose_policy(policies: Iterable[Policy], target: str, name: str) -> Policy | None:
     """The match with the highest priority, and among equals the first by name."""
     if not name:
         return None
     candidates: list[Policy] = []
     for policy in sorted(policies, key=lambda policy: (-policy.priority, policy.name)):
-        matches = policy.matches(kind, name)
+        matches = policy.matches(target, name)
         if matches and not candidates:
             return policy
         if matches is not False:

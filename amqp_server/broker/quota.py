@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Final
+from typing import Final
 from weakref import WeakKeyDictionary
 
+from amqp_server.broker.auth.caller import Caller
+from amqp_server.broker.auth.users import User
 from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.tables import Table
-
-if TYPE_CHECKING:
-    from amqp_server.broker.auth.users import User
-    from amqp_server.broker.session import Session
 
 MAX_QUOTA_BYTES: Final = 1024 * 1024 * 1024
 MIN_QUOTA_BYTES: Final = 16 * 1024 * 1024
@@ -62,13 +60,13 @@ class Quota:
         finally:
             self._is_waived = False
 
-    def admit(self, session: Session, kind: str, name: str, arguments: Table) -> None:
-        """Raises `ChannelError` if this session may not make another."""
+    def admit(self, caller: Caller, user: User, kind: str, name: str, arguments: Table) -> None:
+        """Raises `ChannelError` if this caller may not make another."""
         size_bytes = cost_bytes(kind, name, arguments)
-        if session in session.vhost.sessions:
-            session.declared_bytes = self._charge(session.declared_bytes, kind, size_bytes)
+        if caller.on_evict is not None:
+            caller.declared_bytes = self._charge(caller.declared_bytes, kind, size_bytes)
         elif not self._is_waived:
-            declared, user = self._declared_over_http, session.user
+            declared = self._declared_over_http
             declared[user] = self._charge(declared.get(user, 0), kind, size_bytes)
 
     def _charge(self, declared_bytes: int, kind: str, size_bytes: int) -> int:

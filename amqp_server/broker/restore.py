@@ -1,8 +1,4 @@
-"""Rebuild a broker from its stored definitions, or give a new one its first.
-
-Each kind of definition is written by its own class, under a key that starts with the kind. A field
-that was added to a definition later is read with `get`, since older data directories lack it.
-"""
+"""Rebuild a broker from its stored definitions, or give a new one its first."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -12,22 +8,15 @@ from typing import Any
 from amqp_server.broker.auth.passwords import SHA256, hash_password
 from amqp_server.broker.auth.users import FULL_ACCESS
 from amqp_server.broker.broker import Broker
+from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, QueueStorage, Stored
 from amqp_server.broker.patterns.matching import problem_with
 from amqp_server.broker.policies import Policy
-from amqp_server.broker.queues.outbox import Outbox
-from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.queues.retries import Retries
-from amqp_server.broker.queues.subscriptions import Terms
-from amqp_server.broker.routing.delays import DelayedMessages
 from amqp_server.broker.routing.destination import Binding
-from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.broker.vhost import VirtualHost
+from amqp_server.broker.vhost import VirtualHost, open_queue
 from amqp_server.persistence.store import Store
 from amqp_server.wire.tables import Table
 
 log = logging.getLogger(__name__)
-
-Saved = dict[str, Any]
 
 GUEST = "guest"
 INITIALISED: list[object] = ["initialised"]
@@ -35,44 +24,30 @@ INITIALISED: list[object] = ["initialised"]
 LEFT_TO_IMPORT = "", ""
 
 
-def _vhost(broker: Broker, saved: Saved, name: str) -> None:
+def _vhost(broker: Broker, stored: Stored, name: str) -> None:
     vhost = broker.vhosts[name] = broker.vhosts.get(name) or VirtualHost(broker, name)
-    vhost.description, vhost.tags = saved["description"], saved["tags"]
-    vhost.default_queue_type, vhost.limits = saved["default_queue_type"], saved["limits"]
+    vhost.description, vhost.tags = stored["description"], stored["tags"]
+    vhost.default_queue_type, vhost.limits = stored["default_queue_type"], stored["limits"]
 
 
-def _user(broker: Broker, saved: Saved, name: str) -> None:
-    broker.users.restore(name, saved)
+def _user(broker: Broker, stored: Stored, name: str) -> None:
+    broker.users.restore(name, stored)
 
 
-def _policy(broker: Broker, saved: Saved, vhost: str, name: str) -> None:
-    if problem := problem_with(saved["pattern"]):  # an earlier release accepted it
+def _policy(broker: Broker, stored: Stored, vhost: str, name: str) -> None:
+    if problem := problem_with(stored["pattern"]):  # an earlier release accepted it
         log.warning("policy '%s' in vhost '%s' needs a new pattern: %s", name, vhost, problem)
-    broker.vhosts[vhost].set_policy(Policy(name, **saved))
+    broker.vhosts[vhost].set_policy(Policy(name, **stored))
 
 
-def _exchange(broker: Broker, saved: Saved, vhost_name: str, name: str) -> None:
-    vhost = broker.vhosts[vhost_name]
-    flags = saved.get("durable", True), saved["auto_delete"], saved["internal"]
-    exchange = Exchange(vhost, name, saved["type"], *flags, Table(saved["arguments"]))
-    if saved.get("waiting") is not None:
-        exchange.waiting = DelayedMessages(exchange, broker.store.backlogs[saved["waiting"]])
-    vhost.add_exchange(exchange)
+def _exchange(broker: Broker, stored: Stored, vhost: str, name: str) -> None:
+    definition = ExchangeDefinition.decode(vhost, name, stored)
+    broker.vhosts[vhost].add_exchange(definition, stored.get("waiting"))
 
 
-def _queue(broker: Broker, saved: Saved, vhost_name: str, name: str) -> None:
-    vhost, backlogs = broker.vhosts[vhost_name], broker.store.backlogs
-    arguments, backlog = Table(saved["arguments"]), backlogs[saved["backlog"]]
-    queue = Queue(vhost, name, saved["type"], saved["auto_delete"], arguments, backlog)
-    queue.creator = saved["creator"]
-    queue.since_ms = saved["offline_since_ms"] or queue.since_ms
-    if saved["terms"] is not None:
-        queue.set_terms(Terms(*saved["terms"]))
-    if saved["outbox"] is not None:
-        queue.outbox = Outbox(queue, backlogs[saved["outbox"]])
-    if saved.get("waiting") is not None:
-        queue.waiting = Retries(queue, backlogs[saved["waiting"]])
-    vhost.add_queue(queue)
+def _queue(broker: Broker, stored: Stored, vhost_name: str, name: str) -> None:
+    vhost, definition = broker.vhosts[vhost_name], QueueDefinition.decode(vhost_name, name, stored)
+    vhost.add_queue(open_queue(vhost, definition, QueueStorage.decode(stored)))
 
 
 def _binding(broker: Broker, _: None, vhost_name: str, *parts: Any) -> None:
@@ -97,9 +72,9 @@ def restore_steps(broker: Broker) -> Iterator[tuple[list[Any], Any, Callable[[],
     """Each definition's key and value, and the call that restores it."""
     definitions = broker.store.definitions()
     for kind, restore in RESTORERS.items():
-        for key, saved in definitions:
+        for key, stored in definitions:
             if key[0] == kind:
-                yield key, saved, partial(restore, broker, saved, *key[1:])
+                yield key, stored, partial(restore, broker, stored, *key[1:])
 
 
 def restore_broker(store: Store, now_ms: int, first_user: tuple[str, str] | None = None) -> Broker:

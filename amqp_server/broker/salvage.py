@@ -8,15 +8,16 @@ from typing import Any
 
 from amqp_server.broker.auth.users import FULL_ACCESS
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.definitions import QueueDefinition, QueueStorage
+from amqp_server.broker.queues.types import DEFAULT_TYPE
 from amqp_server.broker.restore import restore_steps
+from amqp_server.broker.vhost import open_queue
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.browsing import ready_in_line
 from amqp_server.persistence.invariants import check_owners
 from amqp_server.persistence.message import NEVER
 from amqp_server.persistence.store import Store
 from amqp_server.wire.errors import ChannelError
-from amqp_server.wire.tables import NO_ARGUMENTS
 
 LOST_AND_FOUND = "lost+found"
 _BACKLOG_FIELDS = ("backlog", "outbox", "waiting")  # of a definition
@@ -111,6 +112,8 @@ def _adopt(broker: Broker, backlog: Backlog) -> str:
     name = f"recovered-{backlog.id}"
     if backlog.due_ms != NEVER:
         backlog = _without_due_times(broker.store, backlog)
-    queue = Queue(vhost, name, "classic", False, NO_ARGUMENTS, backlog)
+    queue = open_queue(
+        vhost, QueueDefinition(vhost.name, name, DEFAULT_TYPE), QueueStorage(None, backlog.id)
+    )
     vhost.add_queue(queue)
     return f"put {backlog.ready} messages, whose queue was lost, in {queue.describe()}"

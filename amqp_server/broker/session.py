@@ -8,28 +8,29 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from amqp_server.broker.auth.access import Access
+from amqp_server.broker.auth.caller import Caller
 from amqp_server.broker.auth.users import User, is_at_limit
+from amqp_server.broker.counters import Counters
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.publisher import Publisher
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.errors import ChannelError, ReplyCode, not_allowed
+from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.broker.broker import Broker
-    from amqp_server.broker.queues.queue import Queue
     from amqp_server.broker.vhost import VirtualHost
 
 
-class Session:
+class Session(Caller):
     def __init__(self, vhost: VirtualHost, user: User, client: str, sender: str = "") -> None:
+        super().__init__(user.name, client)
         self.broker: Broker = vhost.broker
         self.vhost = vhost
         self.user = user
-        self.client = client  # names the other end to an operator
         self.sender = sender or client  # says who published a message
         self.access = Access(user, vhost.name)
-        self.exclusive_queues: dict[Queue, None] = {}
         self.client_ids: set[str] = set()
-        self.declared_bytes = 0  # of the quota, since that grew tight
-        self._on_evict: Callable[[str], None] | None = None
 
     def connect(self, on_evict: Callable[[str], None]) -> None:
         """Count as a connection until `disconnect`. Raises `FatalError` if it may not."""
@@ -45,21 +46,21 @@ class Session:
                 limit = limits["max-connections"]
                 raise not_allowed(f"{refused}: {whose}connection limit ({limit}) is reached")
         vhost.sessions[self] = user.sessions[self] = None
-        self._on_evict = on_evict
+        self.on_evict = on_evict
 
     def disconnect(self) -> Future:
-        """The answer is ready once what it held is free."""
+        """The future is ready once what it held is free."""
         del self.vhost.sessions[self]
         del self.user.sessions[self]
-        self._on_evict = None
+        self.on_evict = None
         holds_nothing = not (self.client_ids or self.exclusive_queues)
         return resolved() if holds_nothing else self.broker.catalog.tidy(self._let_go)
 
     def _let_go(self) -> None:
         for client_id in list(self.client_ids):
             self.release_client_id(client_id)
-        for queue in list(self.exclusive_queues):
-            self.vhost.delete_queue(queue)
+        for name in list(self.exclusive_queues):
+            self.vhost.delete_queue(self.vhost.queues[name])
 
     def hold_client_id(self, client_id: str) -> None:
         self.vhost.client_ids[client_id] = self
@@ -73,10 +74,12 @@ class Session:
         self.client_ids.remove(client_id)
         self.broker.catalog.undefine(["client", self.vhost.name, client_id], False)
 
-    def evict(self, reason: str) -> None:
-        """Close the connection, which disconnects."""
-        if self._on_evict is not None:
-            self._on_evict(reason)
+    def open_publisher(self, counters: Counters) -> Publisher:
+        return self.broker.publisher_class(self.vhost.routing, self.access, self.sender, counters)
+
+    def admit(self, kind: str, name: str, arguments: Table) -> None:
+        """Raises `ChannelError` if the quota has no room for this session to make another."""
+        self.broker.quota.admit(self, self.user, kind, name, arguments)
 
     def queue(self, name: str, right: str) -> Queue:
         """A queue that this session may use in that way. Raises `ChannelError`."""

@@ -9,11 +9,18 @@ from __future__ import annotations
 import secrets
 
 from amqp_server.broker.auth.users import is_at_limit
-from amqp_server.broker.queues import arguments as queue_arguments
-from amqp_server.broker.queues.arguments import ARGUMENTS, RETRY_TYPE, applies, check_equivalent
+from amqp_server.broker.declaring import (
+    RESERVED_PREFIX,
+    check_new_queue,
+    check_same_exchange,
+    check_same_queue,
+    with_final_type,
+)
+from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition
+from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.destination import Binding, Destination
-from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.broker.routing.exchange import make_router
 from amqp_server.broker.session import Session, locked
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.tables import Table
@@ -28,7 +35,7 @@ def random_name(prefix: str) -> str:
 
 
 def _refuse_reserved(kind: str, name: str) -> None:
-    if name.startswith("amq."):
+    if name.startswith(RESERVED_PREFIX):
         raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
 
 
@@ -52,38 +59,26 @@ def declare_exchange(
     auto_delete: bool,
     internal: bool,
     arguments: Table,
-) -> Exchange:
+) -> None:
     name, vhost = clean_name(name), session.vhost
-    new = Exchange(vhost, name, exchange_type, durable, auto_delete, internal, arguments)
+    flags = durable, auto_delete, internal
+    new = ExchangeDefinition(vhost.name, name, exchange_type, *flags, arguments)
+    make_router(exchange_type, arguments)
     refuse_default_exchange(name)
     session.access.require("configure", "exchange", name)
-    current = vhost.exchanges.get(name)
-    if current is not None:
-        check_same_exchange(new, current)
-        return current
+    if name in vhost.exchanges:
+        check_same_exchange(new, vhost.exchanges[name].definition)
+        return
     _refuse_reserved("exchange", name)
     _require_forwarding(session, "exchange", name, arguments.values.get("alternate-exchange"))
-    session.broker.quota.admit(session, "exchange", name, arguments)
+    session.admit("exchange", name, arguments)
     vhost.add_exchange(new)
-    return new
-
-
-def check_same_exchange(new: Exchange, current: Exchange) -> None:
-    subject = current.describe()
-    check_equivalent(subject, "type", new.type, current.type)
-    check_equivalent(subject, "durable", new.durable, current.durable)
-    check_equivalent(subject, "auto_delete", new.auto_delete, current.auto_delete)
-    check_equivalent(subject, "internal", new.internal, current.internal)
-    name = "alternate-exchange"
-    check_equivalent(
-        subject, name, new.arguments.values.get(name), current.arguments.values.get(name)
-    )
 
 
 def delete_exchange(session: Session, name: str, if_unused: bool) -> None:
     name, vhost = clean_name(name), session.vhost
     refuse_default_exchange(name)
-    if name.startswith("amq."):
+    if name.startswith(RESERVED_PREFIX):
         raise access_refused(f"deletion of system {vhost.describe('exchange', name)} not allowed")
     session.access.require("configure", "exchange", name)
     exchange = vhost.exchanges.get(name)
@@ -99,54 +94,27 @@ def declare_queue(
     """With an empty name, the broker chooses one."""
     name, vhost = clean_name(name), session.vhost
     _refuse_reserved("queue", name)
-    durable = durable and not exclusive
-    may_be_quorum = durable and not auto_delete and name != ""
-    default_type = vhost.default_queue_type if may_be_quorum else "classic"
-    queue_type = str(arguments.values.get("x-queue-type", default_type))
     name = name or random_name("amq.gen-")
-    subject = vhost.describe("queue", name)
     session.access.require("configure", "queue", name)
-    queue_arguments.check_values(arguments.values, subject)
+    shape = vhost.default_queue_type, durable and not exclusive, auto_delete, arguments
+    new = with_final_type(QueueDefinition(vhost.name, name, *shape, session.user.name))
+    owner = session if exclusive else None
 
     queue = vhost.queues.get(name)
     if queue is not None:
-        if queue.owner is not (session if exclusive else None):
+        if queue.owner is not owner:
             raise locked(queue)
-        check_same_queue(queue, queue_type, durable, auto_delete, arguments)
+        check_same_queue(new, queue.definition)
         return queue
 
-    queue_arguments.check_type(arguments.values, queue_type, subject)
-    if queue_type == "quorum" and not may_be_quorum:
-        flaws = {
-            "exclusive-owner": exclusive,
-            "auto-delete": auto_delete,
-            "non-durable": not durable,
-        }
-        flaw = next((flaw for flaw, found in flaws.items() if found), "server-named")
-        raise precondition_failed(f"invalid property '{flaw}' for {subject}")
+    check_new_queue(new, exclusive)
     _require_forwarding(session, "queue", name, arguments.values.get("x-dead-letter-exchange"))
     _check_queue_limits(session, name)
-    session.broker.quota.admit(session, "queue", name, arguments)
-    queue = vhost.catalog.make_queue(session, name, queue_type, durable, auto_delete, arguments)
-    queue.creator = session.user.name
-    if exclusive:
-        queue.owner = session
-        session.exclusive_queues[queue] = None
-    vhost.add_queue(queue)
+    session.admit("queue", name, arguments)
+    vhost.catalog.claim()
+    queue = vhost.broker.make_queue(vhost, new)
+    vhost.add_queue(queue, owner)
     return queue
-
-
-def check_same_queue(
-    queue: Queue, queue_type: str, durable: bool, auto_delete: bool, arguments: Table
-) -> None:
-    subject = queue.describe()
-    check_equivalent(subject, "durable", durable, queue.durable)
-    check_equivalent(subject, "auto_delete", auto_delete, queue.auto_delete)
-    received, current = arguments.values, queue.arguments.values
-    for name in sorted((received.keys() | current.keys()) & ARGUMENTS.keys()):
-        if ARGUMENTS[name].compared and applies(name, queue.type, RETRY_TYPE in current):
-            check_equivalent(subject, name, received.get(name), current.get(name))
-    check_equivalent(subject, "x-queue-type", queue_type, queue.type)
 
 
 def _check_queue_limits(session: Session, name: str) -> None:
@@ -174,7 +142,7 @@ def deletable_queue(session: Session, name: str) -> Queue | None:
 
 def delete_queue(session: Session, name: str, if_unused: bool, if_empty: bool) -> int:
     queue = deletable_queue(session, name)
-    return 0 if queue is None else queue.delete(if_unused, if_empty)
+    return 0 if queue is None else check_and_delete(queue, if_unused, if_empty)
 
 
 def require_binding_rights(session: Session, source: str, kind: str, name: str, key: str) -> None:
@@ -198,7 +166,7 @@ def bind(
     destination = session.queue(name, "write") if kind == "queue" else vhost.exchange(name)
     binding = Binding(exchange, destination, routing_key, arguments)
     if binding.identity() not in exchange.bindings:
-        session.broker.quota.admit(session, "binding", routing_key, arguments)
+        session.admit("binding", routing_key, arguments)
     vhost.bind(binding)
     return binding
 

@@ -7,25 +7,33 @@ Nothing here asks who is calling; `Session` does.
 
 from __future__ import annotations
 
-from collections import deque
 from typing import TYPE_CHECKING, Final
 
-from amqp_server.broker.counters import Counters
+from amqp_server.broker.catalog import Catalog
+from amqp_server.broker.definitions import (
+    ExchangeDefinition,
+    QueueDefinition,
+    QueueStorage,
+    describe,
+    encode_vhost,
+    vhost_key,
+)
 from amqp_server.broker.policies import Policy, choose_policy
-from amqp_server.broker.queues.dead_letters import DeadLetters
-from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.queue import Queue, QueueContext
+from amqp_server.broker.queues.types import DEFAULT_TYPE, QUEUE_TYPES
+from amqp_server.broker.routing.dead_letter_router import DeadLetterRouter
+from amqp_server.broker.routing.delays import Delay
 from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.routing.routes import Routing
 from amqp_server.exchanges.base import RoutingError
+from amqp_server.exchanges.registry import DELAYED
 from amqp_server.persistence.store import Store
 from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.wire.errors import not_found, precondition_failed
-from amqp_server.wire.tables import NO_ARGUMENTS
 
 if TYPE_CHECKING:
     from amqp_server.broker.broker import Broker
-    from amqp_server.broker.catalog import Catalog
     from amqp_server.broker.session import Session
 
 BUILT_IN_EXCHANGES: Final = {
@@ -37,7 +45,6 @@ BUILT_IN_EXCHANGES: Final = {
     "amq.rabbitmq.trace": "topic",
     "amq.topic": "topic",
 }
-_UNROUTABLE_KEPT: Final = 50
 
 
 class VirtualHost:
@@ -49,39 +56,29 @@ class VirtualHost:
         self.name = name
         self.description = ""
         self.tags: list[str] = []
-        self.default_queue_type = "classic"
+        self.default_queue_type = DEFAULT_TYPE
         self.limits: dict[str, int] = {}
-        self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, Queue] = {}
         self.policies: dict[str, Policy] = {}
         self.sessions: dict[Session, None] = {}
         self.client_ids: dict[str, Session] = {}  # of one-call subscriptions
-        self.counters = Counters()
-        # The latest ones: time_ms, exchange, routing key, client, whether it was returned.
-        self.unroutable: deque[tuple[int, str, bytes, str, bool]] = deque(maxlen=_UNROUTABLE_KEPT)
-        self.routing = Routing(self)
-        self.dead_letters = DeadLetters(self)
+        self.routing = Routing(name, broker, broker.other_nodes)
+        self.exchanges = self.routing.exchanges
+        self.counters = self.routing.counters
+        self.queue_context = QueueContext(broker, DeadLetterRouter(self.routing), self.delete_queue)
         for exchange, kind in BUILT_IN_EXCHANGES.items():
             internal = exchange == "amq.rabbitmq.trace"
-            self.add_exchange(Exchange(self, exchange, kind, True, False, internal, NO_ARGUMENTS))
+            self.add_exchange(ExchangeDefinition(name, exchange, kind, internal=internal))
 
     def describe(self, kind: str, name: str) -> str:
-        return f"{kind} '{name}' in vhost '{self.name}'"
+        return describe(kind, name, self.name)
 
     def save(self) -> None:
-        definition = {
-            "description": self.description,
-            "tags": self.tags,
-            "default_queue_type": self.default_queue_type,
-            "limits": self.limits,
-        }
-        self.catalog.define(["vhost", self.name], definition)
+        stored = encode_vhost(self.description, self.tags, self.default_queue_type, self.limits)
+        self.catalog.define(vhost_key(self.name), stored)
 
     def exchange(self, name: str) -> Exchange:
-        exchange = self.exchanges.get(name)
-        if exchange is None:
-            raise not_found(f"no {self.describe('exchange', name)}")
-        return exchange
+        return self.routing.exchange(name)
 
     def queue(self, name: str) -> Queue:
         queue = self.queues.get(name)
@@ -89,13 +86,17 @@ class VirtualHost:
             raise not_found(f"no {self.describe('queue', name)}")
         return queue
 
-    def add_exchange(self, exchange: Exchange) -> None:
+    def add_exchange(self, definition: ExchangeDefinition, waiting: int | None = None) -> None:
+        """`waiting` is the id of the stored backlog of its delayed messages."""
         self.catalog.claim()
-        self.exchanges[exchange.name] = exchange
-        self.broker.quota.count("exchange", exchange.name, exchange.arguments, 1)
-        exchange.apply_policy(choose_policy(self.policies.values(), "exchange", exchange.name))
+        exchange = self.exchanges[definition.name] = Exchange(definition)
+        if definition.type == DELAYED:
+            backlog = None if waiting is None else self.store.backlogs[waiting]
+            exchange.delay = Delay(self.routing, exchange, backlog)
+        self.broker.quota.count("exchange", exchange.name, definition.arguments, 1)
+        exchange.apply_policy(choose_policy(self.policies.values(), "exchanges", exchange.name))
         if exchange.name not in BUILT_IN_EXCHANGES:
-            exchange.save()
+            self.catalog.define(definition.key(), definition.encode(waiting), exchange.durable)
         self.broker.version += 1
 
     def delete_exchange(self, first: Exchange) -> None:
@@ -107,19 +108,25 @@ class VirtualHost:
                 for binding in list(exchange.bindings.values()):
                     self._unlink(binding)
                 doomed.extend(self._unlink_inbound(exchange))
-                self.catalog.undefine(exchange.storage_key())
-                if exchange.waiting is not None:
-                    exchange.waiting.stop()
-                    self.store.drop_backlog(exchange.waiting.backlog)
-                self.broker.quota.count("exchange", exchange.name, exchange.arguments, -1)
+                self.catalog.undefine(exchange.definition.key())
+                if isinstance(exchange.delay, Delay):
+                    exchange.delay.drop_messages()
+                self.broker.quota.count(
+                    "exchange", exchange.name, exchange.definition.arguments, -1
+                )
         self.broker.version += 1
 
-    def add_queue(self, queue: Queue) -> None:
+    def add_queue(self, queue: Queue, owner: Session | None = None) -> None:
         self.queues[queue.name] = queue
+        if owner is not None:
+            queue.owner = owner
+            owner.exclusive_queues[queue.name] = None
         self.routing.addressable[queue.name.encode()] = queue
-        self.broker.users.count_queue(queue.creator, 1)
-        self.broker.quota.count("queue", queue.name, queue.arguments, 1)
-        queue.apply_policy(choose_policy(self.policies.values(), queue.type, queue.name))
+        self.broker.users.count_queue(queue.definition.creator, 1)
+        self.broker.quota.count("queue", queue.name, queue.definition.arguments, 1)
+        queue.apply_policy(
+            choose_policy(self.policies.values(), queue.type.policy_target, queue.name)
+        )
         queue.save()
         self.broker.version += 1
 
@@ -127,14 +134,14 @@ class VirtualHost:
         self.catalog.claim()
         del self.queues[queue.name]
         del self.routing.addressable[queue.name.encode()]
-        self.broker.users.count_queue(queue.creator, -1)
-        self.broker.quota.count("queue", queue.name, queue.arguments, -1)
+        self.broker.users.count_queue(queue.definition.creator, -1)
+        self.broker.quota.count("queue", queue.name, queue.definition.arguments, -1)
         if queue.owner is not None:
-            del queue.owner.exclusive_queues[queue]
+            del queue.owner.exclusive_queues[queue.name]
         for exchange in self._unlink_inbound(queue):
             self.delete_exchange(exchange)
-        self.catalog.undefine(queue.storage_key())
-        queue.destroy()
+        self.catalog.undefine(queue.definition.key())
+        queue.on_deleted()
         self.broker.version += 1
 
     def bind(self, binding: Binding) -> None:
@@ -162,7 +169,11 @@ class VirtualHost:
                 self.delete_exchange(binding.source)
 
     def _is_unused(self, exchange: Exchange) -> bool:
-        return exchange.auto_delete and not exchange.bindings and not self.catalog.is_following
+        return (
+            exchange.definition.auto_delete
+            and not exchange.bindings
+            and not self.catalog.is_following
+        )
 
     def _unlink(self, binding: Binding) -> None:
         del binding.source.bindings[binding.identity()]
@@ -201,14 +212,14 @@ class VirtualHost:
     def _apply_policies(self) -> None:
         policies = list(self.policies.values())
         for exchange in self.exchanges.values():
-            exchange.apply_policy(choose_policy(policies, "exchange", exchange.name))
+            exchange.apply_policy(choose_policy(policies, "exchanges", exchange.name))
         for queue in self.queues.values():
-            policy = choose_policy(policies, queue.type, queue.name)
+            policy = choose_policy(policies, queue.type.policy_target, queue.name)
             if policy != queue.policy:
                 queue.apply_policy(policy)
         self.broker.version += 1
 
-    def destroy(self) -> None:
+    def delete_all(self) -> None:
         for queue in list(self.queues.values()):
             self.delete_queue(queue)
         for exchange in list(self.exchanges.values()):
@@ -217,4 +228,13 @@ class VirtualHost:
             session.release_client_id(client_id)
         for name in list(self.policies):
             self.delete_policy(name)
-        self.catalog.undefine(["vhost", self.name])
+        self.catalog.undefine(vhost_key(self.name))
+
+
+def open_queue(
+    vhost: VirtualHost, definition: QueueDefinition, storage: QueueStorage | None = None
+) -> Queue:
+    """A single node's queue: a new one, or else the one that `storage` tells of."""
+    queue = Queue(vhost.queue_context, definition, QUEUE_TYPES[definition.type])
+    queue.backend = queue.local = queue.type.open_backend(queue, storage)
+    return queue

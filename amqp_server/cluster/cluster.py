@@ -17,7 +17,6 @@ from amqp_server.cluster.definitions.cleanup import Cleanup
 from amqp_server.cluster.definitions.follower import Follower
 from amqp_server.cluster.definitions.freshness import Freshness
 from amqp_server.cluster.definitions.log import DefinitionLog
-from amqp_server.cluster.direct_replies import DirectReplies
 from amqp_server.cluster.dispatch import Dispatch
 from amqp_server.cluster.etcd.client import Etcd
 from amqp_server.cluster.etcd.view import EtcdView
@@ -30,6 +29,7 @@ from amqp_server.cluster.membership.members import Membership
 from amqp_server.cluster.membership.rollback_guard import RollbackGuard
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.placement import HUNG, Member
+from amqp_server.cluster.queues.other_nodes import ClusterNodes
 from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
 from amqp_server.cluster.recovery.cluster_state import ClusterState, homes_of
 from amqp_server.cluster.recovery.etcd_backup import EtcdBackup
@@ -80,7 +80,8 @@ class Cluster:
         self.follower = Follower(broker, self.roles)
         self.freshness = Freshness(self)
         self.failure_detector = FailureDetector(self)
-        self.replies = DirectReplies(broker, self.peers)
+        broker.other_nodes = other_nodes = ClusterNodes(broker, self.roles)
+        broker.make_queue = self.roles.new_queue
         self.cleanup = Cleanup(self)
         self.maintenance = Maintenance(self)
         self.telling = Callback(self.freshness.tell_all)
@@ -91,7 +92,7 @@ class Cluster:
             STATUS: self.freshness.on_status,
             LINKS: self.failure_detector.on_links,
             ASK: self._on_ask,
-            DIRECT_REPLY: self.replies.on_reply,
+            DIRECT_REPLY: other_nodes.on_reply,
         }
         self.peers.on_linked, self.peers.on_lost = self._on_linked, self._on_lost
         self.members.on_renewal = lambda: node.now(self.freshness.review)

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from amqp_server.broker.routing.destination import FAILED
+from amqp_server.broker.routing.receipts import FAILED
 from amqp_server.cluster.links import messages as kinds
 from amqp_server.cluster.links.peers import LOST, Handler, Peer
 from amqp_server.cluster.placement import Placement
@@ -48,34 +48,34 @@ class Dispatch:
 
     def _to_leader(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])
-        if queue is None or queue.leading is None:
+        if queue is None or queue.failover.leader is None:
             return
         if message[0] == kinds.HOLDING:
-            queue.leading.on_holding(peer.disk, message)
+            queue.failover.leader.replicator.on_holding(peer.disk, message)
         elif message[0] == kinds.INVENTORY:
-            queue.leading.on_inventory(peer.disk, message)
+            queue.failover.leader.replicator.on_inventory(peer.disk, message)
         else:
-            queue.leading.machine.on_spare(peer.disk)
+            queue.failover.leader.machine.on_spare(peer.disk)
             self._roles.review_soon(queue)
 
     def _on_offer(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])
-        leading = None if queue is None else queue.leading
+        leading = None if queue is None else queue.failover.leader
         future = resolved(FAILED) if leading is None else leading.adopt(peer, message[3])
         peer.answer_when_ready(message[2], future)
 
     def _on_roll_call(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])
         peer.answer_when_ready(
-            message[2], resolved(queue is not None and queue.has_consumers_here())
+            message[2], resolved(queue is not None and len(queue.consumers.all) > 0)
         )
 
     def _on_attach(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[2])
-        if queue is None or queue.leading is None or queue.is_moving():
+        if queue is None or queue.failover.leader is None or queue.failover.is_moving():
             peer.send([kinds.DETACHED, message[1], True], 0)
         else:
-            Host(queue.leading, peer, message[1])
+            Host(queue.failover.leader, peer, message[1])
 
     def _on_request(self, peer: Peer, message: list[Any]) -> None:
         self._roles.peers.loop.scheduler.settle()  # so that it sees all that came before it
@@ -98,7 +98,7 @@ class Dispatch:
         elif kind == kinds.RECEIPT:
             remote.on_receipt(message[2], message[3])
         elif kind == kinds.ATTACHED:
-            remote.on_attached()
+            self._roles.on_attached(remote)
         else:
             self._roles.on_detached(remote, message[2])
 

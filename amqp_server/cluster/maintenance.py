@@ -60,7 +60,7 @@ class Maintenance:
     # Draining
 
     def leaders_here(self) -> list[ClusterQueue]:
-        return [queue for queue in self._roles.queues.values() if queue.leading is not None]
+        return [queue for queue in self._roles.queues.values() if queue.failover.leader is not None]
 
     def queues_that_need_it(self) -> list[ClusterQueue]:
         """Those that should have mirrors, and that would stop if this node did."""
@@ -84,7 +84,7 @@ class Maintenance:
         return [
             queue
             for queue in roles.queues.values()
-            if (queue.leading is not None and roles.heirs(queue))
+            if (queue.failover.leader is not None and roles.heirs(queue))
             or (isinstance(queue, DelayQueue) and queue.has_unmirrored())
         ]
 
@@ -109,7 +109,7 @@ class Maintenance:
         return [
             queue
             for queue in self._roles.queues.values()
-            if queue.durable and queue.is_down() and queue.leading is None
+            if queue.durable and queue.is_down() and queue.failover.leader is None
             if queue.id in self._roles.copies
             or self._cluster.disk in queue.placement.in_sync
             # A delayed exchange's queue can't be deleted, so any node may begin it again.

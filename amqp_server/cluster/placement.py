@@ -57,10 +57,12 @@ class CopyRule(NamedTuple):
     is_balanced: bool = False  # its home is any node, and not the one that declares it
 
 
-def copy_rule(queue_type: str, arguments: dict[str, object], policy: dict[str, object]) -> CopyRule:
+def copy_rule(
+    is_replicated: bool, arguments: dict[str, object], policy: dict[str, object]
+) -> CopyRule:
     locators = [arguments.get("x-" + key, policy.get(key)) for key in _LOCATORS]
     is_balanced = any(locator not in (None, "client-local") for locator in locators)
-    if queue_type == "quorum":
+    if is_replicated:
         size = arguments.get("x-quorum-initial-group-size")
         copies = size if isinstance(size, int) else _QUORUM_COPIES
         return CopyRule(copies, None, min(copies, 2), is_balanced)

@@ -22,7 +22,8 @@ from typing import ClassVar, Final
 
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.queues.consumers import Consumer, Delivery
+from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.session import Session
 from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.frontends.flow import FULL_BYTES, Flow

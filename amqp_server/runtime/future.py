@@ -11,7 +11,7 @@ from amqp_server.wire.errors import AmqpError
 
 
 class Future:
-    """It is given or failed once. Callbacks run at that moment, so most only schedule a job."""
+    """It is resolved or failed once. Callbacks run at that moment, so most only schedule a job."""
 
     def __init__(self) -> None:
         self.is_ready = False
@@ -61,7 +61,7 @@ class Future:
             self.fail(other.error)
 
     def then(self, step: Callable[[Any], Future]) -> Future:
-        """The answer of `step`, which gets this one's value. An error skips it."""
+        """The outcome of `step`, which gets this one's value. An error skips it."""
         last = Future()
         self.when_ready(lambda: last.follow(lambda: step(self.result())))
         return last

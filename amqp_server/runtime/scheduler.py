@@ -52,11 +52,12 @@ class Timer:
         self.due_ms = NEVER
         self.ticket = 0  # names its entry in the heap; 0 while it has none
         self.callback = callback
+        self.is_stopped = False
         self._scheduler = scheduler
 
     def set(self, due_ms: int) -> None:
         self.cancel()
-        if due_ms != NEVER:
+        if due_ms != NEVER and not self.is_stopped:
             self.due_ms = due_ms
             self.ticket = self._scheduler.add_timer(self)
 
@@ -73,6 +74,11 @@ class Timer:
             self._scheduler.remove_timer(self.ticket)
         self.due_ms = NEVER
         self.ticket = 0
+
+    def stop(self) -> None:
+        """Cancel it for good: setting it again does nothing."""
+        self.is_stopped = True
+        self.cancel()
 
 
 class Scheduler:

@@ -4,11 +4,15 @@ from typing import TYPE_CHECKING, cast
 
 import trio
 
+from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.delays import Delay
+from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.management.api.call import Call, find
 from amqp_server.management.api.errors import unavailable
 from amqp_server.management.api.peers import cluster_of
 from amqp_server.management.definitions.fields import Json
+from amqp_server.persistence.backlog import Backlog
 from amqp_server.server.node import Node
 
 if TYPE_CHECKING:
@@ -22,13 +26,13 @@ _POLL_S = 0.05
 
 
 def _clustered(queue: Queue) -> "ClusterQueue | None":
-    return cast("ClusterQueue", queue) if queue.vhost.catalog.is_shared else None
+    return cast("ClusterQueue", queue) if queue.context.services.catalog.is_shared else None
 
 
 def queue_reference(queue: Queue) -> Json:
     """The queue of a delayed exchange goes by the exchange's name."""
     kind = {} if queue.kind == "queue" else {"kind": "delayed exchange"}
-    return {"vhost": queue.vhost.name, "name": queue.name} | kind
+    return {"vhost": queue.vhost_name, "name": queue.name} | kind
 
 
 def cluster_queues(call: Call) -> list[Queue]:
@@ -39,8 +43,30 @@ def cluster_queues(call: Call) -> list[Queue]:
 
 
 def is_led_here(queue: Queue) -> bool:
-    it = _clustered(queue)
-    return it is None or it.leading is not None
+    return queue.local is not None
+
+
+def messages_of(queue: Queue) -> LocalQueue:
+    """For a request that has been brought to the queue's leader."""
+    if not isinstance(queue.local, LocalQueue):
+        raise unavailable(f"{queue.describe()} has just moved to another node; try again")
+    return queue.local
+
+
+def delay_queue(exchange: Exchange) -> Queue | None:
+    """In a cluster, the queue that keeps a durable delayed exchange's messages."""
+    queue = exchange.delay.mirrored() if isinstance(exchange.delay, Delay) else None
+    return queue if isinstance(queue, Queue) else None
+
+
+def delayed_backlogs(exchange: Exchange) -> list[Backlog]:
+    """Those on this node: of messages that aren't mirrored, and of those that it leads."""
+    queue = delay_queue(exchange)
+    rooms = [
+        exchange.delay.waiting if isinstance(exchange.delay, Delay) else None,
+        messages_of(queue).waiting if queue and is_led_here(queue) else None,
+    ]
+    return [room.backlog for room in rooms if room is not None]
 
 
 def leader_of(call: Call, queue: Queue) -> "Peer | None":
@@ -58,7 +84,7 @@ async def find_leader(call: Call) -> "Peer | None":
         while not is_led_here(queue):
             queue.require_existing()
             if queue.is_down():
-                raise unavailable(cast("ClusterQueue", queue).unavailable().detail)
+                raise unavailable(cast("ClusterQueue", queue).failover.unavailable().detail)
             if peer := leader_of(call, queue):
                 return peer
             await trio.sleep(_POLL_S)
@@ -83,16 +109,16 @@ def copies_view(node: Node, queue: Queue) -> Json:
     leader = name_of(it.placement.leader)
     view: Json = {"node": leader, "copies_wanted": wanted}
     if it.is_down():
-        view |= {"state": "down", "reason": it.trouble, "copies_missing": wanted}
-    elif it.leading is None:
+        view |= {"state": "down", "reason": it.failover.trouble, "copies_missing": wanted}
+    elif it.failover.leader is None:
         view |= {"state": "unreachable", "reason": f"its leader {leader} does not answer"}
-    if it.leading is None:
+    if it.failover.leader is None:
         return view | {"slave_nodes": [], "synchronised_slave_nodes": []}
-    sessions = it.leading.machine.sessions
+    sessions = it.failover.leader.machine.sessions
     level = [d for d, each in sessions.items() if each.is_complete and d in it.placement.in_sync]
     copied = {name_of(d): each.copied_bytes for d, each in sessions.items() if d not in level}
     mirrors = sorted(map(name_of, level))
-    if it.is_quorum:
+    if it.type.is_replicated:
         members = sorted(map(name_of, it.placement.in_sync))
         view |= {"leader": leader, "members": members, "online": sorted([leader, *mirrors])}
     return view | {

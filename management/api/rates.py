@@ -33,21 +33,22 @@ def _depths(ready: int, unacked: int) -> Totals:
 
 
 def _queue_totals(queue: Queue) -> Totals:
-    return queue.counters.totals() | _depths(queue.backlog.ready, queue.count_unacked())
+    figures = queue.figures()
+    return queue.counters.totals() | _depths(figures.ready, figures.unacked)
 
 
 def _vhost_totals(vhost: VirtualHost) -> Totals:
     ready = unacked = 0
     for queue in vhost.queues.values():
-        backlog = queue.backlog
-        ready += backlog.ready
-        unacked += backlog.out - backlog.damaged
+        figures = queue.figures()
+        ready += figures.ready
+        unacked += figures.unacked
     return vhost.counters.totals() | _depths(ready, unacked)
 
 
 def _queue_mark(queue: Queue) -> object:
-    backlog, counters = queue.backlog, queue.counters
-    return backlog.received + counters.get_empty + counters.redeliver, backlog.ready, backlog.out
+    now, counters = queue.figures(), queue.counters
+    return now.received + counters.get_empty + counters.redeliver, now.ready, now.unacked
 
 
 def _traffic(connection: ClientConnection) -> int:

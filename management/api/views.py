@@ -7,7 +7,12 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.frontends.amqp091.consumer import ChannelConsumer
 from amqp_server.frontends.base import ClientChannel, ClientConnection
-from amqp_server.management.api.leaders import copies_view, is_led_here
+from amqp_server.management.api.leaders import (
+    copies_view,
+    delayed_backlogs,
+    is_led_here,
+    messages_of,
+)
 from amqp_server.management.api.rates import DEPTHS, Rates
 from amqp_server.management.definitions.fields import Json, plain
 from amqp_server.management.definitions.writing import exchange_json, queue_json
@@ -54,8 +59,8 @@ def exchange_figures(rates: Rates, exchange: Exchange) -> Json:
     """This node's."""
     figures = statistics(rates.measure(exchange))
     if exchange.delay is not None:
-        figures["messages_delayed"] = exchange.count_delayed()
-        figures["messages_damaged"] = exchange.count_damaged()
+        figures["messages_delayed"] = sum(each.ready for each in delayed_backlogs(exchange))
+        figures["messages_damaged"] = sum(each.damaged for each in delayed_backlogs(exchange))
     return figures
 
 
@@ -81,8 +86,13 @@ def queue_view(rates: Rates, queue: Queue) -> Json:
 
 
 def _queue_figures(rates: Rates, queue: Queue) -> Json:
-    backlog, consumers, now_ms = queue.backlog, queue.consumers.all, rates.node.loop.clock.now_ms()
-    has_oldest = backlog.ready and not queue.is_deleted
+    figures, consumers, now_ms = (
+        queue.figures(),
+        queue.consumers.all,
+        rates.node.loop.clock.now_ms(),
+    )
+    has_oldest = figures.ready and not queue.is_deleted
+    oldest_ms = messages_of(queue).backlog.oldest_ms() if has_oldest else None
     is_single = queue.settings.single_active_consumer
     measures = rates.measure(queue)
     for name in "confirm", "return_unroutable", "drop_unroutable":  # these happen to channels
@@ -95,15 +105,15 @@ def _queue_figures(rates: Rates, queue: Queue) -> Json:
         "single_active_consumer_tag": next(
             (each.tag for each in consumers if is_single and each.is_active), None
         ),
-        "messages_delayed": queue.count_delayed(),
-        "messages_damaged": queue.count_damaged(),
-        "dead_letters_waiting": queue.count_dead_letters(),
-        "read_error": queue.read_error(),
-        "message_bytes": backlog.ready_bytes + backlog.out_bytes,
-        "message_bytes_ready": backlog.ready_bytes,
-        "message_bytes_unacknowledged": backlog.out_bytes,
-        "message_bytes_persistent": backlog.durable_bytes,
-        "oldest_message_age_ms": max(0, now_ms - backlog.oldest_ms()) if has_oldest else None,
+        "messages_delayed": figures.delayed,
+        "messages_damaged": figures.damaged,
+        "dead_letters_waiting": figures.dead_letters,
+        "read_error": figures.read_error,
+        "message_bytes": figures.ready_bytes + figures.unacked_bytes,
+        "message_bytes_ready": figures.ready_bytes,
+        "message_bytes_unacknowledged": figures.unacked_bytes,
+        "message_bytes_persistent": figures.persistent_bytes,
+        "oldest_message_age_ms": None if oldest_ms is None else max(0, now_ms - oldest_ms),
     }
 
 
@@ -131,7 +141,7 @@ def consumer_view(rates: Rates, consumer: Consumer) -> Json:
     active = "single_active" if queue.settings.single_active_consumer else "up"
     return {
         "consumer_tag": consumer.tag,
-        "queue": {"name": queue.name, "vhost": queue.vhost.name},
+        "queue": {"name": queue.name, "vhost": queue.vhost_name},
         "channel_details": {
             **_peer(channel.connection),
             **_channel_details(rates, channel),

@@ -45,8 +45,9 @@ def _settings(item: Item) -> list[object]:
     item = (item.get("metadata") or {}) | item
     tags = item.get("tags") or []
     tags = sorted(tags.split(",") if isinstance(tags, str) else tags)
-    is_quorum = item.get("default_queue_type") == "quorum"
-    return [tags, is_quorum, *(item.get(field) or None for field in _SETTINGS)]
+    queue_type = item.get("default_queue_type")
+    queue_type = "classic" if queue_type in (None, "", "undefined") else queue_type
+    return [tags, queue_type, *(item.get(field) or None for field in _SETTINGS)]
 
 
 def _user_of(section: str, item: Item) -> str | None:

@@ -13,8 +13,13 @@ from amqp_server.broker import topology
 from amqp_server.broker.auth.passwords import PasswordHash
 from amqp_server.broker.auth.users import FULL_ACCESS, USER_LIMITS, VHOST_LIMITS, User, is_at_limit
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.queues import arguments as queue_arguments
-from amqp_server.broker.queues.subscriptions import Terms
+from amqp_server.broker.declaring import (
+    check_new_queue,
+    check_same_exchange,
+    check_same_queue,
+    with_final_type,
+)
+from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, Terms
 from amqp_server.broker.routing.exchange import Exchange, make_router
 from amqp_server.broker.session import Session
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
@@ -73,7 +78,7 @@ class Plan:
         self._limits = {name: vhost.limits for name, vhost in broker.vhosts.items()}
         self._queue_counts = Counter({name: len(v.queues) for name, v in broker.vhosts.items()})
         self._new_queues: set[tuple[str, str]] = set()
-        self._new_exchanges: dict[tuple[str, str], tuple[str, bool, bool, bool, Table]] = {}
+        self._new_exchanges: dict[tuple[str, str], ExchangeDefinition] = {}
         self._read(document)
 
     def add_step(self, step: Step) -> None:
@@ -200,14 +205,15 @@ class Plan:
             return None
         if name.startswith("amq."):
             raise _Needless("it is one of RabbitMQ's own")
-        kind, *_, arguments = parts = reading.read_exchange(item, durable_by_default=True)
-        make_router(kind, arguments)
+        parts = reading.read_exchange(item, durable_by_default=True)
+        new = ExchangeDefinition(vhost, name, *parts)
+        make_router(new.type, new.arguments)
         if current := self._existing_exchange(vhost, name):
-            topology.check_same_exchange(Exchange(current.vhost, name, *parts), current)
+            check_same_exchange(new, current.definition)
             return None
         if (vhost, name) in self._new_exchanges:
             raise precondition_failed("it is defined twice")
-        self._new_exchanges[vhost, name] = parts
+        self._new_exchanges[vhost, name] = new
         return lambda: topology.declare_exchange(self._session(vhost), name, *parts)
 
     def _existing_exchange(self, vhost: str, name: str) -> Exchange | None:
@@ -217,17 +223,12 @@ class Plan:
     def _queue(self, item: Fields) -> Step | None:
         vhost, name = self._vhost_of(item), _queue_name(item, "name")
         durable, auto_delete, arguments = reading.read_queue(item, durable_by_default=True)
-        may_be_quorum = durable and not auto_delete
-        default_type = self._default_types[vhost] if may_be_quorum else "classic"
-        queue_type = str(arguments.values.get("x-queue-type", default_type))
-        queue_arguments.check_values(arguments.values, "the queue")
+        shape = self._default_types[vhost], durable, auto_delete, arguments
+        new = with_final_type(QueueDefinition(vhost, name, *shape))
         if self._has_queue(vhost, name):
-            queue = self._session(vhost).queue(name, "configure")
-            topology.check_same_queue(queue, queue_type, durable, auto_delete, arguments)
+            check_same_queue(new, self._session(vhost).queue(name, "configure").definition)
             return None
-        queue_arguments.check_type(arguments.values, queue_type, "the queue")
-        if queue_type == "quorum" and not may_be_quorum:
-            raise precondition_failed("a quorum queue must be durable, and not auto-delete")
+        check_new_queue(new, False)
         terms = _read_terms(item)
         self._reserve_queue(vhost, name)
 
@@ -255,9 +256,9 @@ class Plan:
         """Its type and arguments."""
         topology.refuse_default_exchange(name)
         if current := self._existing_exchange(vhost, name):
-            return current.type, current.arguments
+            return current.definition.type, current.definition.arguments
         if new := self._new_exchanges.get((vhost, name)):
-            return new[0], new[-1]
+            return new.type, new.arguments
         if name not in BUILT_IN_EXCHANGES:
             raise precondition_failed(f"there is no exchange '{name}'")
         return BUILT_IN_EXCHANGES[name], NO_ARGUMENTS

@@ -9,7 +9,7 @@ from amqp_server.broker.auth.users import Patterns
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.patterns.matching import Pattern, problem_with
 from amqp_server.broker.policies import Policy
-from amqp_server.broker.queues.arguments import QUEUE_TYPES
+from amqp_server.broker.queues.types import DEFAULT_TYPE, QUEUE_TYPES
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.definitions.fields import Fields
 from amqp_server.wire.errors import precondition_failed
@@ -40,7 +40,7 @@ def read_vhost(item: Fields, broker: Broker) -> VhostSettings:
     if item.flag("protected_from_deletion") or item.flag("tracing"):
         raise precondition_failed("tracing and protection from deletion are not supported")
     is_unset = item.text("default_queue_type", "") in ("", "undefined")
-    queue_type = "classic" if is_unset else item.choice("default_queue_type", *QUEUE_TYPES)
+    queue_type = DEFAULT_TYPE if is_unset else item.choice("default_queue_type", *QUEUE_TYPES)
     return VhostSettings(item.name(), item.text("description", ""), item.words("tags"), queue_type)
 
 

@@ -82,28 +82,28 @@ def parameters_json(vhosts: Iterable[VirtualHost]) -> list[Json]:
 def _declared(thing: Exchange | Queue) -> Json:
     return {
         "name": thing.name,
-        "vhost": thing.vhost.name,
-        "type": thing.type,
+        "vhost": thing.vhost_name,
+        "type": thing.definition.type,
         "durable": thing.durable,
-        "auto_delete": thing.auto_delete,
-        "arguments": plain(thing.arguments.values),
+        "auto_delete": thing.definition.auto_delete,
+        "arguments": plain(thing.definition.arguments.values),
     }
 
 
 def exchange_json(exchange: Exchange) -> Json:
-    return _declared(exchange) | {"internal": exchange.internal}
+    return _declared(exchange) | {"internal": exchange.definition.internal}
 
 
 def queue_json(queue: Queue) -> Json:
     fields = _declared(queue)
-    fields["arguments"]["x-queue-type"] = queue.type
+    fields["arguments"]["x-queue-type"] = queue.definition.type
     return fields
 
 
 def binding_json(binding: Binding) -> Json:
     return {
         "source": binding.source.name,
-        "vhost": binding.source.vhost.name,
+        "vhost": binding.source.vhost_name,
         "destination": binding.destination.name,
         "destination_type": binding.destination.kind,
         "routing_key": binding.routing_key,
@@ -126,8 +126,8 @@ def _is_portable(queue: Queue) -> bool:
 
 
 def _exported_queue(queue: Queue) -> Json:
-    terms = {} if queue.terms is None else {"subscription": queue.terms._asdict()}
-    return queue_json(queue) | terms
+    terms = queue.definition.terms
+    return queue_json(queue) | ({} if terms is None else {"subscription": terms._asdict()})
 
 
 def export(broker: Broker, only: VirtualHost | None) -> dict[str, Iterable[Json]]:

@@ -2,6 +2,9 @@
 
 from itertools import islice
 
+from amqp_server.broker.queues.local import LocalQueue
+from amqp_server.broker.routing.publisher import Publisher
+from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
 from amqp_server.frontends.base import cancel_consumers
 from amqp_server.management.test_controls.time_travel import MovableTime
 from amqp_server.persistence.browsing import ready_in_line
@@ -9,10 +12,24 @@ from amqp_server.persistence.message import Message
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import not_found
 from amqp_server.wire.frames import exchange_of, routing_key_of
-from amqp_server.wire.properties import Properties
+from amqp_server.wire.properties import Properties, Summary
 from amqp_server.wire.tables import to_text
 
 _CATCH_UP_TURNS = 64  # enough to empty a full socket, and an end if clients never pause
+
+
+class NackingPublisher(Publisher):
+    """Takes the place of `Publisher` on a test broker's channels."""
+
+    nacks_left = 0
+
+    def publish(
+        self, message: Message, summary: Summary, mandatory: bool, is_awaited: bool
+    ) -> Receipt:
+        if is_awaited and NackingPublisher.nacks_left:
+            NackingPublisher.nacks_left -= 1
+            return NOT_SENT
+        return super().publish(message, summary, mandatory, is_awaited)
 
 
 class Controls:
@@ -20,6 +37,7 @@ class Controls:
         self._node = node
         self._broker = node.broker
         self._time = time
+        self._broker.publisher_class, NackingPublisher.nacks_left = NackingPublisher, 0
 
     async def catch_up(self) -> None:
         """Handle what clients have sent so far, also what waits behind a sync."""
@@ -45,7 +63,7 @@ class Controls:
         self._broker.alarms.set("test", reason)
 
     async def nack_next(self, count: int) -> None:
-        self._broker.forced_nacks = count
+        NackingPublisher.nacks_left = count
 
     async def advance_clock(self, by_ms: int) -> None:
         await self._time.advance(self._node, by_ms)
@@ -55,8 +73,9 @@ class Controls:
     ) -> list[tuple[object, ...]]:
         if vhost not in self._broker.vhosts:
             raise not_found(f"no vhost '{vhost}'")
-        queue = self._broker.vhosts[vhost].queue(name)
-        ready = queue.count_ready()  # this also expires what is due
+        queue = self._broker.vhosts[vhost].queue(name).local
+        assert isinstance(queue, LocalQueue)
+        ready = queue.backlog.ready
         line = list(islice(ready_in_line(queue.backlog, offset), ready if limit is None else limit))
         found = [(queue.backlog.read(seq), redelivered) for seq, redelivered in line]
         return [_fields(message, again) for message, again in found if message is not None]

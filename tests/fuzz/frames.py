@@ -51,7 +51,7 @@ def check(data):
     flow = connection.flow
     assert (flow.held_bytes, flow.unfinished_bytes, connection.channels) == (0, 0, {})
     queues = bench.broker.vhosts["/"].queues
-    assert not any(queue.backlog.out or queue.consumers.all for queue in queues.values())
+    assert not any(queue.local.backlog.out or queue.consumers.all for queue in queues.values())
     durable = {name for name, queue in queues.items() if queue.durable}
     assert set(bench.restarted().broker.vhosts["/"].queues) == durable
     bench.broker.delete_vhost(bench.broker.vhosts["/"])

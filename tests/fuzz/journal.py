@@ -23,7 +23,11 @@ def _written():
 
 def _bodies(bench):
     queue = bench.broker.vhosts["/"].queues.get("q")
-    return [] if queue is None else [each.hand_over().body for each in iter(queue.get, None)]
+    return (
+        []
+        if queue is None
+        else [each.hand_over().body for each in iter(queue.local.next_delivery, None)]
+    )
 
 
 def check(data):

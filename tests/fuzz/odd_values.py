@@ -9,7 +9,7 @@ from urllib.parse import quote
 import msgpack
 from pamqp import commands
 
-from amqp_server.broker.queues.arguments import ARGUMENTS
+from amqp_server.broker.arguments import ARGUMENTS
 from amqp_server.management.api.app import ENDPOINTS
 from amqp_server.wire.properties import NAMES
 from support.raw import BODY, HEADER, METHOD, frame, long_string, short_string

@@ -156,8 +156,9 @@ def test_a_broker_starts_after_the_loss_of_any_batch_of_a_workload():
         broker, intact, made = repaired_without(files, name, offset)
         queues = [queue for vhost in broker.vhosts.values() for queue in vhost.queues.values()]
         exchanges = [each for vhost in broker.vhosts.values() for each in vhost.exchanges.values()]
-        parts = [part for queue in queues for part in (queue, queue.outbox, queue.waiting)]
-        backlogs = [part.backlog for part in parts + [each.waiting for each in exchanges] if part]
+        backlogs = [each for queue in queues for each in queue.local.backlogs() if each]
+        rooms = [each.delay.waiting for each in exchanges if each.delay]
+        backlogs += [room.backlog for room in rooms if room]
         assert sum(backlog.ready for backlog in backlogs) == intact
         assert "guest" in broker.users.by_name
         if LOST_AND_FOUND in broker.vhosts:

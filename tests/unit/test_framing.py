@@ -31,7 +31,10 @@ def stored(data, cuts):
     chunks = [data[at:end] for at, end in pairwise([0, *sorted(cuts), len(data)])]
     connection = converse(bench, [START, *chunks])
     assert connection.flow.unfinished_bytes == 0
-    return [each.hand_over().body for each in iter(bench.broker.vhosts["/"].queues["q"].get, None)]
+    return [
+        each.hand_over().body
+        for each in iter(bench.broker.vhosts["/"].queues["q"].local.next_delivery, None)
+    ]
 
 
 STREAM = b"".join(map(publish, BODIES))

@@ -94,8 +94,8 @@ async def test_a_message_expires_after_a_day_and_its_queue_after_a_week(node, cl
     await call(client.round_trip)
     queues = node.broker.vhosts["/"].queues
     await let_pass(mock_clock, day_s - 1, step_s=day_s - 1)
-    assert queues["q"].backlog.ready == 1
+    assert queues["q"].figures().ready == 1
     await let_pass(mock_clock, 2)
-    assert queues["q"].backlog.ready == 0
+    assert queues["q"].figures().ready == 0
     await let_pass(mock_clock, 6 * day_s, step_s=day_s)
     assert "q" not in queues

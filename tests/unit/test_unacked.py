@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import Delivery
 from amqp_server.broker.restore import restore_broker
 from amqp_server.broker.session import Session
 from amqp_server.broker.topology import declare_queue
@@ -27,7 +27,11 @@ def test_the_sliding_window_behaves_as_a_dict(queue, seed):
     for _ in range(20_000):
         roll = chance.random()
         if roll < 0.52 or not model:
-            kept = Delivery(queue, 0, Message(b"", b"", b"", 0), False) if roll > 0.05 else None
+            kept = (
+                Delivery(queue.backend, 0, Message(b"", b"", b"", 0), False)
+                if roll > 0.05
+                else None
+            )
             last_tag += 1
             assert unacked.add(kept) == last_tag
             model |= {last_tag: kept} if kept else {}

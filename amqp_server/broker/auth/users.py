@@ -5,15 +5,13 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from amqp_server.broker.auth.caller import Caller
 from amqp_server.broker.auth.passwords import PasswordHash
 from amqp_server.broker.patterns.matching import problem_with
+from amqp_server.broker.services import Services
 from amqp_server.wire.errors import precondition_failed
-
-if TYPE_CHECKING:
-    from amqp_server.broker.broker import Broker
-    from amqp_server.broker.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +36,16 @@ class User:
     limits: dict[str, int] = field(default_factory=dict)
     permissions: dict[str, Patterns] = field(default_factory=dict)  # by virtual host
     topic_permissions: dict[str, dict[str, Patterns]] = field(default_factory=dict)  # then exchange
-    sessions: dict[Session, None] = field(default_factory=dict)
+    sessions: dict[Caller, None] = field(default_factory=dict)
     channel_count: int = 0
 
 
 class Users:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, services: Services) -> None:
         self.by_name: dict[str, User] = {}
         self.queue_counts: Counter[str] = Counter()
         self.is_left_to_import = False  # to give a new broker its first users
-        self._broker = broker
+        self._services = services
 
     def put(self, name: str, password: PasswordHash, tags: list[str]) -> User:
         """Add a user, or change one's password and tags."""
@@ -61,8 +59,8 @@ class Users:
         user.permissions.clear()
         for session in list(user.sessions):
             session.evict(f"user '{user.name}' is deleted")
-        self._broker.catalog.undefine(["user", user.name])
-        self._broker.version += 1
+        self._services.catalog.undefine(["user", user.name])
+        self._services.version += 1
 
     def set_permissions(self, user: User, vhost: str, patterns: Patterns | None) -> None:
         """With None, the user loses the virtual host."""
@@ -98,8 +96,8 @@ class Users:
             "permissions": user.permissions,
             "topic_permissions": user.topic_permissions,
         }
-        self._broker.catalog.define(["user", user.name], definition)
-        self._broker.version += 1
+        self._services.catalog.define(["user", user.name], definition)
+        self._services.version += 1
 
     def restore(self, name: str, definition: dict[str, Any]) -> None:
         user = self.by_name.setdefault(name, User(name, PasswordHash(), []))

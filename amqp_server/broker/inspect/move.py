@@ -10,9 +10,10 @@ from contextlib import suppress
 from functools import partial
 
 from amqp_server.broker.inspect.scan import Scan
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import UNSENT, Delivery
+from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.destination import FAILED, REFUSED
+from amqp_server.broker.routing.receipts import FAILED, REFUSED
 from amqp_server.broker.session import Session
 from amqp_server.exchanges.headers import comparable, facts_of
 from amqp_server.persistence.errors import Unreadable
@@ -42,14 +43,14 @@ class Move:
     def __init__(
         self,
         session: Session,
-        source: Queue,
+        source: LocalQueue,
         target: Queue | None,
         scan: Scan,
         headers: dict[str, object],
         limit: int,
         dry_run: bool,
     ) -> None:
-        if target is source:
+        if target is source.queue:
             raise precondition_failed("a queue can't be moved into itself")
         self.examined = 0
         self.moved: Counter[str] = Counter()  # by target
@@ -62,19 +63,20 @@ class Move:
         self._wanted = {(name, comparable(value)) for name, value in headers.items()}
         self._limit = limit
         self._dry_run = dry_run
-        self._term = source.term
         self._under_way: list[Future] = []
 
     def is_over(self) -> bool:
         return self.stopped is not None or not self._limit or not self._scan.spans
 
     def step(self) -> Future:
-        """Do one turn's share. The answer is ready when no message is between two queues."""
+        """Do one turn's share. The future is ready when no message is between two queues."""
         self._under_way = []
         try:
-            self._source.require_existing()
-            if self._source.term != self._term:
-                raise precondition_failed(f"the leader of {self._source.describe()} has changed")
+            self._source.queue.require_existing()
+            if self._source.is_closed:
+                raise precondition_failed(
+                    f"the leader of {self._source.queue.describe()} has changed"
+                )
             self._step()
         except ChannelError as error:
             self.stopped = error.detail
@@ -99,7 +101,7 @@ class Move:
                 return
 
     def _is_wanted(self, message: Message) -> bool:
-        if message.due_ms < self._source.scheduler.now_ms:  # its expiry is on its way
+        if message.due_ms < self._source.queue.scheduler.now_ms:  # its expiry is on its way
             return False
         if not self._wanted:
             return True
@@ -115,13 +117,14 @@ class Move:
         moved = Message(
             address, message.header, message.body, target.scheduler.now_ms, message.notes
         )
+        local = target.local
         if self._dry_run:
             self.moved[target.name] += 1
-        elif self._source.is_spread() or target.is_spread():
+        elif self._source.is_mirrored() or target.is_spread() or not isinstance(local, LocalQueue):
             self._send(Delivery(self._source, seq, message, False), target, moved)
         else:
-            target.require_room(moved)
-            target.accept(moved, Summary(moved.header))
+            local.require_room(moved)
+            local.enqueue(moved, Summary(moved.header))
             self._source.backlog.take(seq, len(moved.body))
             self._source.backlog.remove(seq, len(moved.body), False)
             self.moved[target.name] += 1
@@ -130,27 +133,25 @@ class Move:
     def _send(self, delivery: Delivery, target: Queue, moved: Message) -> None:
         self._source.backlog.take(delivery.seq, delivery.body_bytes)
         future = Future()
-        future.follow(partial(target.adopt, moved))
-        future.when_ready(partial(self._on_answer, delivery, target, future))
+        future.follow(partial(target.backend.move_in, moved))
+        future.when_ready(partial(self._on_outcome, delivery, target, future))
         self._under_way.append(future)
 
-    def _on_answer(self, delivery: Delivery, target: Queue, future: Future) -> None:
+    def _on_outcome(self, delivery: Delivery, target: Queue, future: Future) -> None:
         source = self._source
-        is_held = source.term == delivery.term and not source.is_deleted
         if future.error is None and not future.value & (FAILED | REFUSED):
             self.moved[target.name] += 1
-            if is_held:
+            if not source.is_closed:
                 source.backlog.remove(delivery.seq, delivery.body_bytes, False)
             return
         unsafe = f"{target.describe()} could not make a message safe"
         self.stopped = unsafe if future.error is None else future.error.detail
-        if is_held:
-            source.take_back(delivery)
+        delivery.settle(UNSENT)
 
     def _destination(self, message: Message) -> tuple[Queue, bytes]:
         if self._target is not None:
             return self._target, message.address
         name, address = _last_death(message)
-        if name == self._source.name:
+        if name == self._source.queue.name:
             raise precondition_failed("it died in this same queue")
         return self._session.queue(name, "write"), address

@@ -1,4 +1,4 @@
-"""Choose which consumer of a queue gets the next message, and deliver."""
+"""A queue's consumers, and whose turn it is to get the next message."""
 
 # Compiled with mypyc.
 
@@ -6,11 +6,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
-from mypy_extensions import mypyc_attr
-
-from amqp_server.persistence.errors import Unreadable
-from amqp_server.persistence.message import NEVER, Message
-from amqp_server.runtime.scheduler import CHORE_MESSAGES, Job
+from amqp_server.broker.queues.backend import Delivery
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.tables import Table
 
@@ -19,30 +15,6 @@ if TYPE_CHECKING:
 
 MAX_CONSUMERS: Final = 65_535  # of one queue
 MAX_PRIORITIES: Final = 256  # different ones among them
-
-
-@mypyc_attr(acyclic=True)
-class Delivery:
-    """A message that is out of its queue until `ack`, `reject` or `requeue` settles it."""
-
-    def __init__(self, queue: Queue, seq: int, message: Message, redelivered: bool) -> None:
-        self.queue = queue
-        self.term = queue.term
-        self.seq = seq
-        self.body_bytes = len(message.body)
-        self.due_ms = message.due_ms
-        self.redelivered = redelivered
-        self.time_ms = queue.scheduler.now_ms
-        self.consumer: Consumer | None = None
-        self.deadline_ms = NEVER  # for its acknowledgement
-        self.tag = 0  # its number on the channel that holds it
-        self._message: Message | None = message
-
-    def hand_over(self) -> Message:
-        """The message, once. From then on only the queue holds it, and may page it out."""
-        message, self._message = self._message, None
-        assert message is not None
-        return message
 
 
 class Consumer:
@@ -62,9 +34,10 @@ class Consumer:
         self.unacked = 0
         self.is_active = False  # subscribed, and not standing by for a single active consumer
         self.in_line = False
+        self.served_ms = 0  # in a cluster, tells a new leader which one was the single active one
 
     def has_room(self) -> bool:
-        """After saying no, call the queue's `consumers.wake` when that may have changed."""
+        """After saying no, call the queue's `wake` when that may have changed."""
         raise NotImplementedError
 
     def shared_limit(self) -> tuple[int, int]:
@@ -101,7 +74,7 @@ class Line:
         if at < self.turn:
             self.turn -= 1
 
-    def next(self) -> Consumer | None:
+    def take_turn(self) -> Consumer | None:
         while self.waiting:
             if self.turn >= len(self.waiting):
                 self.turn = 0
@@ -113,37 +86,38 @@ class Line:
         return None
 
 
-class Consumers(Job):
-    def __init__(self, queue: Queue) -> None:
-        super().__init__()
+class Consumers:
+    def __init__(self, is_single_active: bool, elects_by_priority: bool) -> None:
         self.all: dict[Consumer, None] = {}
         self.any_in_line = False
-        self._queue = queue
+        self.single_active: Consumer | None = None
+        self.is_election_held = False
+        self._is_single_active = is_single_active
+        self._elects_by_priority = elects_by_priority
         self._lines: list[Line] = []  # highest priority first
         self._by_priority: dict[int, dict[Consumer, None]] = {}  # each in order of arrival
-        self._sole: Consumer | None = None  # the single active consumer
-        self._outranked = False  # it hands over once it has settled what it holds
+        self._outranked = False  # the single active one hands over once it has settled all
 
-    def check_room_for(self, exclusive: bool) -> None:
-        is_shared = len(self.all) > 0 or self._queue.settings.single_active_consumer
+    def check_room_for(self, exclusive: bool, subject: str) -> None:
+        is_shared = len(self.all) > 0 or self._is_single_active
         if (exclusive and is_shared) or (self.all and next(iter(self.all)).exclusive):
-            raise access_refused(f"{self._queue.describe()} in exclusive use")
+            raise access_refused(f"{subject} in exclusive use")
 
-    def check_limits(self, consumer: Consumer) -> None:
+    def check_limits(self, consumer: Consumer, subject: str) -> None:
         if len(self.all) >= MAX_CONSUMERS:
             raise precondition_failed(
-                f"{self._queue.describe()} has {MAX_CONSUMERS} consumers, which is the limit"
+                f"{subject} has {MAX_CONSUMERS} consumers, which is the limit"
             )
         if len(self._by_priority) >= MAX_PRIORITIES and consumer.priority not in self._by_priority:
             raise precondition_failed(
-                f"the consumers of {self._queue.describe()} have {MAX_PRIORITIES} different "
+                f"the consumers of {subject} have {MAX_PRIORITIES} different "
                 "priorities, which is the limit"
             )
 
     def add(self, consumer: Consumer) -> None:
         self.all[consumer] = None
         self._by_priority.setdefault(consumer.priority, {})[consumer] = None
-        if self._queue.settings.single_active_consumer:
+        if self._is_single_active:
             self._elect()
         else:
             self._activate(consumer)
@@ -154,13 +128,15 @@ class Consumers(Job):
         if not self._by_priority[consumer.priority]:
             del self._by_priority[consumer.priority]
         self._deactivate(consumer)
-        if self._queue.settings.single_active_consumer:
+        if self._is_single_active:
             self._elect()
 
     def _elect(self) -> None:
-        """The first consumer is the single active one; in a quorum queue, the first by priority."""
-        best = sole = self._sole
-        if self.all and self._queue.is_quorum:
+        """Choose the single active consumer: the first, or in some types the first by priority."""
+        if self.is_election_held:
+            return
+        best = sole = self.single_active
+        if self.all and self._elects_by_priority:
             priority = max(self._by_priority)
             if best is None or priority > best.priority:
                 best = next(iter(self._by_priority[priority]))
@@ -170,8 +146,21 @@ class Consumers(Job):
         if best is not None and best is not sole and not self._outranked:
             if sole is not None:
                 self._deactivate(sole)
-            self._sole = best
+            self.single_active = best
             self._activate(best)
+
+    def hold_election(self) -> None:
+        """Have no single active consumer for now, because the last one may be on its way back."""
+        self.is_election_held, self._outranked = True, False
+        if self.single_active is not None:
+            self._deactivate(self.single_active)
+
+    def resume_election(self, last_active: Consumer | None) -> None:
+        self.is_election_held = False
+        if last_active is not None and last_active in self.all:
+            self.single_active = last_active
+            self._activate(last_active)
+        self._elect()
 
     def _line_of(self, consumer: Consumer) -> Line:
         for line in self._lines:
@@ -184,13 +173,13 @@ class Consumers(Job):
     def _activate(self, consumer: Consumer) -> None:
         consumer.is_active = True
         self._line_of(consumer).members += 1
-        self.wake(consumer)
+        self.line_up(consumer)
 
     def _deactivate(self, consumer: Consumer) -> None:
         if not consumer.is_active:
             return
         consumer.is_active = False
-        self._sole = None
+        self.single_active = None
         line = self._line_of(consumer)
         if consumer.in_line:
             line.leave(line.waiting.index(consumer))
@@ -198,44 +187,21 @@ class Consumers(Job):
         if not line.members:
             self._lines.remove(line)
 
-    def wake(self, consumer: Consumer) -> None:
+    def line_up(self, consumer: Consumer) -> None:
         """This consumer may have room again."""
         if self._outranked:
             self._elect()
         if consumer.is_active and not consumer.in_line:
             self._line_of(consumer).join(consumer)
             self.any_in_line = True
-        self.offer()
 
-    def offer(self) -> None:
-        """Deliver at the end of the turn, if there may be something to deliver."""
-        if self.any_in_line and self._queue.backlog.ready:
-            self._queue.scheduler.soon(self)
-
-    def _next(self) -> Consumer | None:
+    def take_turn(self) -> Consumer | None:
+        """The next consumer that has room. Those that have none leave the line."""
         if self._outranked:
             return None
         for line in self._lines:
-            consumer = line.next()
+            consumer = line.take_turn()
             if consumer is not None:
                 return consumer
         self.any_in_line = False
         return None
-
-    def run(self) -> None:
-        queue = self._queue
-        if queue.limit.must_trim:
-            queue.limit.trim(CHORE_MESSAGES)
-        while queue.backlog.ready:
-            consumer = self._next()
-            if consumer is None:
-                return
-            try:
-                delivery = queue.take()
-            except Unreadable:
-                queue.when_readable(self.offer)
-                return
-            if delivery is None:  # a long run of expired messages; their sweep offers again
-                return
-            delivery.consumer = consumer
-            consumer.deliver(delivery)

@@ -4,68 +4,79 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+from amqp_server.broker.queues.dead_letters import DeadLetters
+from amqp_server.broker.queues.dispatcher import Dispatcher
+from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import UNLIMITED
+from amqp_server.broker.services import Services
+from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.due import due_messages
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.runtime.scheduler import Timer
 
-if TYPE_CHECKING:
-    from amqp_server.broker.queues.queue import Queue
-
 
 class MessageExpiry:
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
-        self.is_stalled = False  # what is due next can't be read now
-        self.timer = Timer(queue.scheduler, self._on_timer)
+    def __init__(
+        self, services: Services, backlog: Backlog, dead: DeadLetters, dispatcher: Dispatcher
+    ) -> None:
+        self._services = services
+        self._backlog = backlog
+        self._dead_letters = dead
+        self._dispatcher = dispatcher
+        self._is_stalled = False  # what is due next can't be read now
+        self._timer = Timer(services.scheduler, self._on_timer)
 
     def watch(self) -> None:
         """Call this when a message with a due time has become ready."""
-        self.timer.set_by(self._queue.backlog.due_ms)
+        self._timer.set_by(self._backlog.due_ms)
 
     def sweep(self, budget: int) -> None:
         """Expire what is due, but stop at about `budget` messages."""
-        queue = self._queue
-        scheduler, now_ms = queue.scheduler, queue.scheduler.now_ms
-        while queue.backlog.due_ms <= now_ms and budget > 0 and not scheduler.has_moved_enough():
-            if self.is_stalled:
+        backlog, scheduler = self._backlog, self._services.scheduler
+        while backlog.due_ms <= scheduler.now_ms and budget > 0:
+            if self._is_stalled or scheduler.has_moved_enough():
                 return
             budget -= 1
             try:
-                for seq in due_messages(queue.backlog, now_ms):
-                    queue.drop(seq, "expired")
+                for seq in due_messages(backlog, scheduler.now_ms):
+                    self._dead_letters.drop_ready(seq, "expired")
                     budget -= 1
             except Unreadable:
-                self.is_stalled = True
-                queue.when_readable(self._on_readable)
+                self._is_stalled = True
+                self._services.stalls.when_readable(backlog, self._on_readable)
 
     def _on_readable(self) -> None:
-        self.is_stalled = False
-        self._on_timer()
+        if not self._timer.is_stopped:
+            self._is_stalled = False
+            self._on_timer()
 
     def _on_timer(self) -> None:
-        queue = self._queue
-        self.sweep(queue.scheduler.chore_budget())
-        if not self.is_stalled:
-            self.timer.set(max(queue.backlog.due_ms, queue.scheduler.next_chore_ms()))
-        queue.consumers.offer()
+        scheduler = self._services.scheduler
+        self.sweep(scheduler.chore_budget())
+        if not self._is_stalled:
+            self._timer.set(max(self._backlog.due_ms, scheduler.next_chore_ms()))
+        self._dispatcher.offer()
+
+    def stop(self) -> None:
+        self._timer.stop()
 
 
 class QueueExpiry:
     """A queue is in use while it has consumers, or a get waits, and at each declare and get."""
 
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
+    def __init__(self, queue: Queue, on_expired: Callable[[], None]) -> None:
         self.waiting_gets = 0
+        self._queue = queue
+        self._on_expired = on_expired
         self._renewed_ms = 0
-        self.timer = Timer(queue.scheduler, self._on_timer)
+        self._timer = Timer(queue.scheduler, self._on_timer)
 
     def renew(self) -> None:
         self._renewed_ms = self._queue.scheduler.now_ms
         if self._queue.settings.expires_ms != UNLIMITED:
-            self.timer.set_by(self._renewed_ms + self._queue.settings.expires_ms)
+            self._timer.set_by(self._renewed_ms + self._queue.settings.expires_ms)
 
     def _on_timer(self) -> None:
         queue = self._queue
@@ -73,6 +84,9 @@ class QueueExpiry:
             return
         due_ms = self._renewed_ms + queue.settings.expires_ms
         if due_ms > queue.scheduler.now_ms:
-            self.timer.set(due_ms)
+            self._timer.set(due_ms)
         else:
-            queue.retire()
+            self._on_expired()
+
+    def stop(self) -> None:
+        self._timer.stop()

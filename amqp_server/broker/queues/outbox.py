@@ -9,10 +9,10 @@ way to another node can fail: one may repeat, but never vanishes.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
-from amqp_server.broker.routing.destination import FAILED, PENDING, REFUSED
+from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
+from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import NEVER, Message
@@ -22,16 +22,12 @@ from amqp_server.wire.frames import join_address, routing_key_of
 from amqp_server.wire.properties import Summary
 from amqp_server.wire.tables import to_bytes
 
-if TYPE_CHECKING:
-    from amqp_server.broker.queues.queue import Queue
-
 
 class Outbox(Job):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         super().__init__()
         self.backlog = backlog
         self._queue = queue
-        self._is_stopped = False
         self._paused_until_ms = 0
         self._timer = Timer(queue.scheduler, self.run)
         self._timer.set_after(0)
@@ -46,7 +42,7 @@ class Outbox(Job):
     def run(self) -> None:
         backlog, scheduler = self.backlog, self._queue.scheduler
         for _ in range(scheduler.chore_budget()):
-            if self._is_stopped or not backlog.ready or not has_room_under_way(backlog):
+            if self._timer.is_stopped or not backlog.ready or not has_room_under_way(backlog):
                 return
             if scheduler.now_ms < self._paused_until_ms:
                 self._timer.set_by(self._paused_until_ms)
@@ -55,18 +51,17 @@ class Outbox(Job):
             try:
                 letter = backlog.read(seq)
             except Unreadable:
-                self._queue.vhost.broker.stalls.when_readable(backlog, self.run)
+                self._queue.context.services.stalls.when_readable(backlog, self.run)
                 return
             if letter is not None:
                 scheduler.chore_bytes += len(letter.body)
                 self._send(seq, self._readdressed(letter))
             if scheduler.has_moved_enough():
                 break
-        if not self._is_stopped:
-            self._timer.set_by(scheduler.next_chore_ms())
+        self._timer.set_by(scheduler.next_chore_ms())
 
     def _readdressed(self, letter: Message) -> Message:
-        """The policy may have been mended since it died."""
+        """Use the present dead-letter exchange, since a wrong one may have been corrected."""
         settings = self._queue.settings
         exchange, key = settings.dead_letter_exchange, settings.dead_letter_key
         if exchange is None:
@@ -77,24 +72,25 @@ class Outbox(Job):
 
     def _send(self, seq: int, letter: Message) -> None:
         queue, body_bytes = self._queue, len(letter.body)
-        catalog = queue.vhost.catalog
-        destinations = queue.vhost.dead_letters.route(queue, letter)
-        is_full = not destinations or any(each.would_refuse(letter) for each in destinations)
-        is_away = not catalog.is_current() or any(each.is_down() for each in destinations)
-        if is_away or (is_full and queue.settings.keeps_dead_letters):
+        router = queue.context.dead_letter_router
+        destinations = router.route(queue.name, letter)
+        if queue.settings.keeps_dead_letters and not (
+            destinations and all(each.make_room(letter) for each in destinations)
+        ):
             self._pause()
             return
-        may_repeat = self.backlog.take(seq, body_bytes)
-        outcome = queue.vhost.dead_letters.send(queue, letter, destinations, may_repeat)
-        outcome = catalog.unless_undone(outcome)
-        if outcome & PENDING or queue.is_spread():
-            future = catalog.safe(outcome)
-            future.when_ready(partial(self._on_answer, seq, body_bytes, future))
+        receipt = router.send(queue.name, letter, destinations, self.backlog.take(seq, body_bytes))
+        if receipt is NOT_SENT:
+            self.backlog.give_back(seq, body_bytes, NEVER, False)
+            self._pause()
+        elif receipt.pending is not None or queue.is_spread():
+            future = when_safe(receipt, queue.context.services.catalog)
+            future.when_ready(partial(self._on_outcome, seq, body_bytes, future))
         else:
             self.backlog.remove(seq, body_bytes, False)
 
-    def _on_answer(self, seq: int, body_bytes: int, future: Future) -> None:
-        if self._is_stopped:
+    def _on_outcome(self, seq: int, body_bytes: int, future: Future) -> None:
+        if self._timer.is_stopped:
             return
         if future.value & (FAILED | (REFUSED if self._queue.settings.keeps_dead_letters else 0)):
             self.backlog.give_back(seq, body_bytes, NEVER)
@@ -107,5 +103,4 @@ class Outbox(Job):
         self._paused_until_ms = self._queue.scheduler.now_ms + RETRY_MS
 
     def stop(self) -> None:
-        self._is_stopped = True
-        self._timer.cancel()
+        self._timer.stop()

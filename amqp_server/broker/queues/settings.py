@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from typing import Final
 
-from amqp_server.broker.queues.arguments import RETRY_TYPE, applies
+from amqp_server.broker.arguments import RETRY_TYPE
+from amqp_server.broker.queues.queue_type import QueueType
 from amqp_server.wire.properties import MAX_TTL_MS
 from amqp_server.wire.tables import to_bytes
 
@@ -27,7 +28,7 @@ def ack_timeout_ms(value: object) -> int:
 
 class _Sources:
     def __init__(
-        self, queue_type: str, arguments: dict[str, object], policy: dict[str, object]
+        self, queue_type: QueueType, arguments: dict[str, object], policy: dict[str, object]
     ) -> None:
         self._queue_type = queue_type
         self._arguments = arguments
@@ -35,7 +36,7 @@ class _Sources:
         self.has_retry_type = RETRY_TYPE in arguments or "delayed-retry-type" in policy
 
     def values(self, key: str) -> list[object]:
-        counts = applies("x-" + key, self._queue_type, self.has_retry_type)
+        counts = self._queue_type.takes("x-" + key, self.has_retry_type)
         return [self._arguments.get("x-" + key), self._policy.get(key) if counts else None]
 
     def number(self, key: str) -> int:
@@ -44,16 +45,21 @@ class _Sources:
 
     def text(self, key: str) -> str | None:
         texts = [value for value in self.values(key) if isinstance(value, str)]
-        if key == "overflow" and self._queue_type == "quorum":
+        if key == "overflow" and self._queue_type.prefers_policy_overflow:
             texts.reverse()
         return texts[0] if texts else None
 
 
 class QueueSettings:
-    def __init__(
-        self, queue_type: str, arguments: dict[str, object], policy: dict[str, object]
-    ) -> None:
-        sources = _Sources(queue_type, arguments, policy)
+    def __init__(self, queue_type: QueueType, arguments: dict[str, object]) -> None:
+        self.single_active_consumer = arguments.get("x-single-active-consumer") is True
+        self._queue_type = queue_type
+        self._arguments = arguments
+        self.apply({})
+
+    def apply(self, policy: dict[str, object]) -> None:
+        """The queue's parts share this object, so they all see the change."""
+        sources = _Sources(self._queue_type, self._arguments, policy)
         self.ttl_ms = sources.number("message-ttl")
         self.expires_ms = sources.number("expires")
         self.max_length = sources.number("max-length")
@@ -67,7 +73,7 @@ class QueueSettings:
             sources.text("dead-letter-strategy") == "at-least-once" and self.overflow != "drop-head"
         )
         self.delivery_limit = sources.number("delivery-limit")
-        self.counts_returns = queue_type == "quorum" or sources.has_retry_type
+        self.counts_returns = self._queue_type.counts_returns or sources.has_retry_type
         self.retry_type = sources.text("delayed-retry-type") or "disabled"
         self.retry_min_ms = sources.number("delayed-retry-min") % UNLIMITED or _DEFAULT_RETRY_MS
         self.retry_max_ms = sources.number("delayed-retry-max")
@@ -75,7 +81,6 @@ class QueueSettings:
             [ack_timeout_ms(value) for value in sources.values("consumer-timeout")]
         )
         self.max_priority = sources.number("max-priority") % UNLIMITED
-        self.single_active_consumer = arguments.get("x-single-active-consumer") is True
 
     def retry_delay_ms(self, returns: int, failed: bool) -> int:
         """How long a message waits when it comes back for that time; 0 if it doesn't."""

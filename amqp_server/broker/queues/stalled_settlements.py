@@ -10,19 +10,19 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from amqp_server.broker.stalls import Stalls
+from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
-from amqp_server.runtime.scheduler import Scheduler, Timer
+from amqp_server.runtime.scheduler import Timer
 
 
 class StalledSettlements:
-    def __init__(self, scheduler: Scheduler, stalls: Stalls, backlog: Backlog) -> None:
+    def __init__(self, services: Services, backlog: Backlog) -> None:
         self.settlements: deque[Callable[[], None]] = deque()
-        self._scheduler = scheduler
-        self._stalls = stalls
+        self._scheduler = services.scheduler
+        self._stalls = services.stalls
         self._backlog = backlog
-        self._timer = Timer(scheduler, self._run)
+        self._timer = Timer(services.scheduler, self._run)
 
     def add(self, settlement: Callable[[], None]) -> None:
         """The first must have just raised `Unreadable`."""

@@ -1,121 +1,108 @@
-"""The `x-delayed-message` exchange: hold a message for its `x-delay`, and route it then.
-
-The header is negated, as RabbitMQ's plugin does it. That tells a consumer how long the message
-waited, and makes sure that it waits only once, however it is routed or dead-lettered later.
-"""
+"""The `x-delayed-message` exchange: hold a message for its `x-delay`, and route it then."""
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
-import re
-from decimal import Decimal
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from amqp_server.broker.routing.destination import ACCEPTED, FAILED, PENDING, STORED, Destination
+from amqp_server.broker.routing.delay_header import as_delayed
+from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.broker.routing.receipts import (
+    ACCEPTED,
+    FAILED,
+    FINAL,
+    NOT_SENT,
+    STORED,
+    Receipt,
+    when_safe,
+)
+from amqp_server.broker.routing.routes import Routing
 from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future, resolved
-from amqp_server.wire.frames import routing_key_of
-from amqp_server.wire.properties import MAX_TTL_MS, Properties, Summary
-from amqp_server.wire.tables import decode_field, encode_field
+from amqp_server.wire.properties import Summary
 
-if TYPE_CHECKING:
-    from amqp_server.broker.routing.exchange import Exchange
-
-_HEADER: Final = b"x-delay"
-_DIGITS: Final = re.compile(r"\+?[0-9]{1,100}")
-
-
-def delay_of(header: bytes) -> int:
-    """The milliseconds that a content header asks for. Anything but a positive number is 0."""
-    return _delay_in(Properties(header).header_fields()) if _HEADER in header else 0
-
-
-def _delay_in(fields: dict[bytes, bytes]) -> int:
-    value = decode_field(fields.get(_HEADER, b"V"))
-    if isinstance(value, str) and _DIGITS.fullmatch(value):
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, (int, float, Decimal)):
-        return 0
-    number = float(value)
-    return int(min(number, float(MAX_TTL_MS))) if number > 0 else 0
-
-
-def _negated_field(delay_ms: int) -> bytes:
-    """32 bits wherever they do, as from the plugin: Java consumers cast it to an `Integer`."""
-    if delay_ms > 1 << 31:
-        return encode_field(-delay_ms)
-    return b"I" + (-delay_ms).to_bytes(4, signed=True)
-
-
-def start_delay(exchange: Exchange, message: Message, summary: Summary) -> tuple[Message, bool]:
-    """The message as it waits, and whether it must be stored."""
-    properties = Properties(message.header)
-    fields = properties.header_fields()
-    delay_ms = _delay_in(fields)
-    fields[_HEADER] = _negated_field(delay_ms)
-    properties.set_header_fields(fields)
-    header, due_ms = properties.encode(), exchange.vhost.scheduler.now_ms + delay_ms
-    delayed = Message(message.address, header, message.body, message.time_ms, message.notes, due_ms)
-    return delayed, exchange.durable and (summary.persistent or _will_be_stored(exchange, delayed))
-
-
-def _will_be_stored(exchange: Exchange, message: Message) -> bool:
-    """Whether, by today's bindings, it is for a queue that keeps transient messages too."""
-    found = exchange.vhost.routing.route(exchange, message)
-    return any(each.durable and each.stores_all for each in found)
+_SENDER: Final = "(after its delay)"
 
 
 class Delay(Destination):
     """Where a delayed exchange routes the messages that ask to wait."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__("delay", exchange.name, exchange.durable)
+    def __init__(self, routing: Routing, exchange: Exchange, backlog: Backlog | None) -> None:
+        super().__init__("delay", exchange.vhost_name, exchange.name, exchange.durable)
+        # Those that wait on this node alone. It is opened for the first of them.
+        self.waiting = None if backlog is None else DelayedMessages(routing, self.name, backlog)
+        self._routing = routing
         self._exchange = exchange
 
+    def mirrored(self) -> Destination | None:
+        """In a cluster, the queue that keeps a durable exchange's delayed messages."""
+        return self._routing.other_nodes.delay_queue(self.vhost_name, self.name)
+
     def is_down(self) -> bool:
-        queue = self._exchange.vhost.catalog.delay_queue(self._exchange)
+        queue = self.mirrored()
         return queue is not None and queue.is_down()
 
-    def publish(self, message: Message, summary: Summary) -> int:
-        exchange, vhost = self._exchange, self._exchange.vhost
-        if vhost.exchanges.get(exchange.name) is not exchange:  # deleted during a transaction
-            return ACCEPTED
-        if self.durable and vhost.catalog.is_shared:
-            queue = vhost.catalog.delay_queue(exchange)
-            return FAILED if queue is None else queue.publish(message, summary)
-        if exchange.waiting is None:
-            exchange.waiting = DelayedMessages(exchange, vhost.store.open_backlog(self.durable))
-            exchange.save()
-        delayed, stored = start_delay(exchange, message, summary)
-        exchange.waiting.add(delayed, stored, delayed.due_ms)
-        return STORED if stored else ACCEPTED
+    def prepare(self, message: Message, summary: Summary) -> tuple[Message, bool]:
+        """The message as it waits, and whether it must be stored."""
+        delayed = as_delayed(message, self._routing.services.scheduler.now_ms)
+        return delayed, self.durable and (summary.persistent or self._will_be_stored(delayed))
+
+    def _will_be_stored(self, message: Message) -> bool:
+        """Whether, by today's bindings, it is for a queue that keeps transient messages too."""
+        found = self._routing.route(self._exchange, message)
+        return any(each.durable and each.stores_all for each in found)
+
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
+        routing, services = self._routing, self._routing.services
+        if routing.exchanges.get(self.name) is not self._exchange:  # deleted during a transaction
+            return FINAL[ACCEPTED]
+        if self.durable and services.catalog.is_shared:
+            queue = self.mirrored()
+            return FINAL[FAILED] if queue is None else queue.publish(message, summary, False)
+        if self.waiting is None:
+            backlog, definition = (
+                services.store.open_backlog(self.durable),
+                self._exchange.definition,
+            )
+            self.waiting = DelayedMessages(routing, self.name, backlog)
+            services.catalog.define(definition.key(), definition.encode(backlog.id), self.durable)
+        delayed, stored = self.prepare(message, summary)
+        self.waiting.add(delayed, stored, delayed.due_ms)
+        return FINAL[STORED if stored else ACCEPTED]
+
+    def drop_messages(self) -> None:
+        """Those that wait on this node alone."""
+        if self.waiting is not None:
+            self.waiting.stop()
+            self._routing.services.store.drop_backlog(self.waiting.backlog)
+            self.waiting = None
 
 
 class DelayedMessages(WaitingRoom):
-    def __init__(self, exchange: Exchange, backlog: Backlog, is_mirrored: bool = False) -> None:
-        super().__init__(exchange.vhost.scheduler, exchange.vhost.broker.stalls, backlog)
-        self._vhost = exchange.vhost
-        self._name = exchange.name
-        self._is_mirrored = is_mirrored  # so that no one batch covers a message's move
+    def __init__(
+        self, routing: Routing, exchange: str, backlog: Backlog, is_mirrored: bool = False
+    ) -> None:
+        super().__init__(routing.services, backlog)
+        self._routing = routing
+        self._exchange = exchange
+        self._is_mirrored = is_mirrored  # so no one batch of the journal covers a message's move
 
     def release(self, message: Message, may_repeat: bool) -> Future | None:
-        vhost, now_ms = self._vhost, self.scheduler.now_ms
-        exchange = vhost.exchanges[self._name]
+        routing, now_ms = self._routing, self.scheduler.now_ms
+        exchange = routing.exchanges[self._exchange]
         message = Message(message.address, message.header, message.body, now_ms, message.notes)
-        summary = Summary(message.header)
-        summary.may_repeat = may_repeat
-        destinations = vhost.routing.route(exchange, message)
-        if not vhost.catalog.is_current() or any(each.is_down() for each in destinations):
+        destinations = routing.route(exchange, message)
+        # It may pass a length limit, because it is too late to tell the publisher of a full queue.
+        receipt = routing.forward(destinations, message, may_repeat, True)
+        if receipt is NOT_SENT:
             return resolved(FAILED)
-        vhost.routing.show(exchange, message, destinations, "(after its delay)")
-        outcome = vhost.catalog.unless_undone(ACCEPTED)
-        for destination in destinations:  # it is too late to tell the publisher of a full queue
-            outcome |= destination.insist(message, summary)
+        routing.show(exchange, message, destinations, _SENDER)
         if not destinations:
-            vhost.counters.drop_unroutable += 1
-            key = routing_key_of(message.address)
-            vhost.unroutable.append((now_ms, exchange.name, key, "(after its delay)", False))
-        return vhost.catalog.safe(outcome) if outcome & PENDING or self._is_mirrored else None
+            routing.note_unroutable(exchange, message, _SENDER, False)
+        if receipt.pending is None and not self._is_mirrored:
+            return None
+        return when_safe(receipt, routing.services.catalog)

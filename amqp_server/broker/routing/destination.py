@@ -4,8 +4,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
+from amqp_server.broker.definitions import describe
+from amqp_server.broker.routing.receipts import Receipt
 from amqp_server.exchanges.base import Rule
 from amqp_server.persistence.message import Message
 from amqp_server.wire.properties import Summary
@@ -14,17 +16,11 @@ from amqp_server.wire.tables import Table
 if TYPE_CHECKING:
     from amqp_server.broker.routing.exchange import Exchange
 
-# What became of a publish. Several outcomes combine with `|`.
-ACCEPTED: Final = 0
-STORED: Final = 1  # accepted, and safe once the batch that is forming is synced
-REFUSED: Final = 2
-PENDING: Final = 4  # other nodes have a say; the catalog's `take_pending` gives the answer
-FAILED: Final = 8  # its queue couldn't be reached, and may or may not have it
-
 
 class Destination:
-    def __init__(self, kind: str, name: str, durable: bool) -> None:
+    def __init__(self, kind: str, vhost_name: str, name: str, durable: bool) -> None:
         self.kind = kind
+        self.vhost_name = vhost_name
         self.name = name
         self.durable = durable
         self.stores_all = False  # messages, whatever their delivery mode
@@ -32,15 +28,16 @@ class Destination:
         self.topic_bindings = 0  # how many of those are from topic exchanges
         self.visit = 0  # the last routing that came by, so that each makes one copy
 
-    def publish(self, message: Message, summary: Summary) -> int:
+    def describe(self) -> str:
+        return describe(self.kind, self.name, self.vhost_name)
+
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
+        """With `past_limit`, a length limit is exceeded if the message would otherwise be lost."""
         raise NotImplementedError
 
-    def insist(self, message: Message, summary: Summary) -> int:
-        """Publish, and go past a limit if the message would otherwise be lost."""
-        return self.publish(message, summary)
-
-    def would_refuse(self, message: Message) -> bool:
-        return False
+    def make_room(self, message: Message) -> bool:
+        """Pass on what can leave now, and say whether a publish would then be accepted."""
+        return True
 
     def is_down(self) -> bool:
         return False
@@ -66,5 +63,5 @@ class Binding:
 
     def storage_key(self) -> list[object]:
         source, destination = self.source, self.destination
-        ends: list[object] = [source.vhost.name, source.name, destination.kind, destination.name]
+        ends: list[object] = [source.vhost_name, source.name, destination.kind, destination.name]
         return ["binding", *ends, self.routing_key, self.arguments.encoded]

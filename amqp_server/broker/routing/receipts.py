@@ -1,15 +1,52 @@
-"""Report the outcomes of a series of publishes in order, each once it is final, many at a time."""
+"""What became of a publish, and when that may be told to the publisher."""
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Final
 
 from amqp_server.broker.catalog import Catalog
-from amqp_server.broker.routing.destination import FAILED, PENDING, REFUSED, STORED
-from amqp_server.runtime.future import Future
+from amqp_server.runtime.future import Future, all_of
 from amqp_server.runtime.scheduler import Job
+
+# The outcomes of a publish. Those from several queues combine with `|`.
+ACCEPTED: Final = 0
+STORED: Final = 1  # accepted, and safe once the batch that is forming is synced
+REFUSED: Final = 2
+FAILED: Final = 4  # its queue couldn't be reached, and may or may not have it
+
+
+class Receipt:
+    """The outcome on this node. Where other nodes have a say, `pending` gives theirs."""
+
+    def __init__(self, outcome: int, pending: Future | None) -> None:
+        self.outcome = outcome
+        self.pending = pending
+
+
+# Those that wait for no other node, by outcome. So a publish seldom needs a new one.
+FINAL: Final = [Receipt(outcome, None) for outcome in range(2 * FAILED)]
+NOT_SENT: Final = Receipt(FAILED, None)  # no queue has it
+
+
+def combined(receipts: list[Receipt]) -> Receipt:
+    outcome = ACCEPTED
+    pending: list[Future] = []
+    for receipt in receipts:
+        outcome |= receipt.outcome
+        if receipt.pending is not None:
+            pending.append(receipt.pending)
+    if not pending:
+        return FINAL[outcome]
+    return Receipt(outcome, pending[0] if len(pending) == 1 else all_of(pending))
+
+
+def when_safe(receipt: Receipt, catalog: Catalog) -> Future:
+    """The final outcome of what was just published, once it is as safe as it will be."""
+    synced = catalog.all_synced(receipt.outcome)
+    return synced if receipt.pending is None else all_of([synced, receipt.pending])
 
 
 class _Burst:
@@ -24,9 +61,10 @@ class _Burst:
 
 
 class Receipts(Job):
+    """Reports the outcomes of a series of publishes in order, each once it is final."""
+
     def __init__(self, catalog: Catalog) -> None:
         super().__init__()
-        self._catalog = catalog
         self._scheduler = catalog.scheduler
         self._journal = catalog.store.journal
         self._bursts: list[_Burst] = []
@@ -42,9 +80,9 @@ class Receipts(Job):
     def awaited(self) -> list[Future]:
         return [burst.future for burst in self._bursts if burst.future is not None]
 
-    def add(self, outcome: int, size_bytes: int) -> None:
+    def add(self, receipt: Receipt, size_bytes: int) -> None:
+        outcome, future = receipt.outcome, receipt.pending
         position = self._journal.records.number if outcome & STORED else 0
-        future = self._catalog.take_pending() if outcome & PENDING else None
         verdict = outcome & (REFUSED | FAILED)
         last = self._bursts[-1] if self._bursts else None
         if (

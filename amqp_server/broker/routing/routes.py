@@ -4,23 +4,30 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final, cast
+from typing import Final, cast
 
-from amqp_server.broker.routing.delays import delay_of
-from amqp_server.broker.routing.destination import ACCEPTED, Destination
+from mypy_extensions import mypyc_attr
+
+from amqp_server.broker.counters import Counters
+from amqp_server.broker.definitions import describe
+from amqp_server.broker.routing.delay_header import delay_of
+from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.routing.notes import Notes
+from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, NOT_SENT, Receipt, combined
+from amqp_server.broker.services import Services
 from amqp_server.exchanges.base import Content
 from amqp_server.persistence.message import Message
+from amqp_server.wire.errors import not_found
 from amqp_server.wire.frames import routing_key_of
 from amqp_server.wire.properties import DIRECT_REPLY_TO, Properties, Summary
 from amqp_server.wire.tables import decode_fields
 
-if TYPE_CHECKING:
-    from amqp_server.broker.vhost import VirtualHost
-
 REPLY_PREFIX: Final = DIRECT_REPLY_TO + b"."
+MAX_UNSENT_REPLY_BYTES: Final = 64 * 1024 * 1024  # with more, a direct reply is refused
+_UNROUTABLE_KEPT: Final = 50
 
 
 def routing_keys(message: Message) -> list[bytes]:
@@ -46,19 +53,89 @@ class LazyContent(Content):
 class Nowhere(Destination):
     """Takes direct replies whose requester has gone: they count as routed."""
 
-    def publish(self, message: Message, summary: Summary) -> int:
-        return ACCEPTED
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
+        return FINAL[ACCEPTED]
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class OtherNodes:
+    """The destinations that only a cluster has. This class is a single node's, with none."""
+
+    def __init__(self) -> None:
+        self.reply_mark = ""  # starts this node's direct reply-to tokens
+
+    def requester(self, vhost: str, key: bytes) -> Destination | None:
+        """Where a direct reply goes if its requester is on another node."""
+        return None
+
+    def delay_queue(self, vhost: str, exchange: str) -> Destination | None:
+        return None
 
 
 class Routing:
-    def __init__(self, vhost: VirtualHost) -> None:
+    """One virtual host's exchanges, and the way through them."""
+
+    def __init__(self, vhost_name: str, services: Services, other_nodes: OtherNodes) -> None:
+        self.vhost_name = vhost_name
+        self.services = services
+        self.other_nodes = other_nodes
+        self.exchanges: dict[str, Exchange] = {}
+        self.counters = Counters()
+        # The latest ones: time_ms, exchange, routing key, sender, whether it was returned.
+        self.unroutable: deque[tuple[int, str, bytes, str, bool]] = deque(maxlen=_UNROUTABLE_KEPT)
         self.addressable: dict[bytes, Destination] = {}  # what the default exchange reaches
         self.depended_on_content = False  # the last route holds for that message only
         self.taps: list[Callable[[Exchange, Message, list[Destination], str], None]] = []
-        self._vhost = vhost
         self._content = LazyContent()
-        self._nowhere = Nowhere("reply", "", False)
+        self._nowhere = Nowhere("reply", vhost_name, "", False)
         self._visit = 0
+
+    def exchange(self, name: str) -> Exchange:
+        exchange = self.exchanges.get(name)
+        if exchange is None:
+            raise not_found(f"no {describe('exchange', name, self.vhost_name)}")
+        return exchange
+
+    def publish(
+        self,
+        destinations: list[Destination],
+        message: Message,
+        summary: Summary,
+        is_awaited: bool,
+        past_limit: bool = False,
+    ) -> Receipt:
+        """Hand a routed message to its destinations. Every publish goes through here.
+
+        `is_awaited` says that someone will rely on the receipt. A node whose definitions may be
+        out of date then sends nothing, because the route may have missed a queue. So may a route
+        while a deletion has yet to become final, and the receipt waits for that.
+        """
+        catalog = self.services.catalog
+        if is_awaited and not catalog.is_current():
+            return NOT_SENT
+        if len(destinations) == 1 and catalog.undecided is None:
+            return destinations[0].publish(message, summary, past_limit)
+        receipts = [each.publish(message, summary, past_limit) for each in destinations]
+        if catalog.undecided is not None:
+            receipts.append(Receipt(ACCEPTED, catalog.undecided))
+        return combined(receipts)
+
+    def forward(
+        self, destinations: list[Destination], message: Message, may_repeat: bool, past_limit: bool
+    ) -> Receipt:
+        """Publish what the broker holds, and can try again: to none while any of them is down."""
+        if any(each.is_down() for each in destinations):
+            return NOT_SENT
+        summary = Summary(message.header)
+        summary.may_repeat = may_repeat
+        return self.publish(destinations, message, summary, True, past_limit)
+
+    def note_unroutable(
+        self, exchange: Exchange, message: Message, sender: str, is_returned: bool
+    ) -> None:
+        self.counters.count_unroutable(is_returned)
+        key = routing_key_of(message.address)
+        self.unroutable.append((message.time_ms, exchange.name, key, sender, is_returned))
 
     def route(self, exchange: Exchange, message: Message) -> list[Destination]:
         """Each destination once, with no exchange among them."""
@@ -83,7 +160,7 @@ class Routing:
 
     def has_requester(self, key: bytes) -> bool:
         """Whether a direct reply under this key may find someone."""
-        elsewhere = self._vhost.catalog.requester_elsewhere(self._vhost, key)
+        elsewhere = self.other_nodes.requester(self.vhost_name, key)
         return key in self.addressable or elsewhere is not None
 
     def matches(self, exchange: Exchange, message: Message) -> list[Destination]:
@@ -119,7 +196,7 @@ class Routing:
             found.append(destination)
         elif key.startswith(REPLY_PREFIX):
             self._content.was_read = True  # its node may come or go, so don't remember the route
-            requester = self._vhost.catalog.requester_elsewhere(self._vhost, key)
+            requester = self.other_nodes.requester(self.vhost_name, key)
             found.append(self._nowhere if requester is None else requester)
 
     def _match_all(self, exchange: Exchange, keys: list[bytes], found: list[object]) -> None:
@@ -130,7 +207,7 @@ class Routing:
 
     def _add_alternate(self, exchange: Exchange, before: int, found: list[object]) -> None:
         if len(found) == before and exchange.alternate is not None:
-            alternate = self._vhost.exchanges.get(exchange.alternate)
+            alternate = self.exchanges.get(exchange.alternate)
             if alternate is not None:
                 found.append(alternate)
 
@@ -150,11 +227,3 @@ class Routing:
             else:
                 destinations.append(destination)
         return destinations
-
-
-def publish_to(destinations: list[Destination], message: Message, summary: Summary) -> int:
-    """Hand a message to each destination, and return their outcomes combined."""
-    outcome = ACCEPTED
-    for destination in destinations:
-        outcome |= destination.publish(message, summary)
-    return outcome

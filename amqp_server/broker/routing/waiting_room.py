@@ -11,31 +11,30 @@ from __future__ import annotations
 from functools import partial
 from typing import Final
 
-from amqp_server.broker.routing.destination import FAILED
 from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
-from amqp_server.broker.stalls import Stalls
+from amqp_server.broker.routing.receipts import FAILED
+from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.due import due_messages
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
-from amqp_server.runtime.scheduler import Scheduler, Timer
+from amqp_server.runtime.scheduler import Timer
 
 _LOOKUP_COST: Final = 4  # in messages moved: it may read an extent to find a single one
 
 
 class WaitingRoom:
-    def __init__(self, scheduler: Scheduler, stalls: Stalls, backlog: Backlog) -> None:
+    def __init__(self, services: Services, backlog: Backlog) -> None:
         self.backlog = backlog  # a message's `due_ms` is when it leaves
-        self.scheduler = scheduler
-        self._stalls = stalls
-        self._is_stopped = False
+        self.scheduler = scheduler = services.scheduler
+        self._stalls = services.stalls
         self.doubtful_until_ms = scheduler.now_ms  # one that is due later can't have gone before
         self._timer = Timer(scheduler, self._on_timer)
         self._timer.set(backlog.due_ms)
 
     def release(self, message: Message, may_repeat: bool) -> Future | None:
-        """Its time has come. With an answer, it stays here until that says it has arrived."""
+        """Its time has come. With a future, it stays here until that says it has arrived."""
         raise NotImplementedError
 
     def add(self, message: Message, stored: bool, due_ms: int) -> int:
@@ -48,7 +47,7 @@ class WaitingRoom:
         self._timer.set_by(self.backlog.due_ms)
 
     def _on_timer(self) -> None:
-        if not self._is_stopped:
+        if not self._timer.is_stopped:
             try:
                 self._release_due()
             except Unreadable:
@@ -76,10 +75,10 @@ class WaitingRoom:
         if future is None:
             self.backlog.remove(seq, len(message.body), False)
         else:
-            future.when_ready(partial(self._on_answer, seq, message, future))
+            future.when_ready(partial(self._on_outcome, seq, message, future))
 
-    def _on_answer(self, seq: int, message: Message, future: Future) -> None:
-        if self._is_stopped:
+    def _on_outcome(self, seq: int, message: Message, future: Future) -> None:
+        if self._timer.is_stopped:
             return
         if future.value & FAILED:
             self.add(message, self.backlog.is_durable(seq), self.scheduler.now_ms + RETRY_MS)
@@ -87,5 +86,4 @@ class WaitingRoom:
         self.watch()
 
     def stop(self) -> None:
-        self._is_stopped = True
-        self._timer.cancel()
+        self._timer.stop()

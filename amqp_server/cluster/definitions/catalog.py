@@ -20,11 +20,7 @@ import msgpack
 import trio
 
 from amqp_server.broker.catalog import Catalog
-from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.destination import ACCEPTED, FAILED, Destination
-from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.broker.session import Session
-from amqp_server.broker.vhost import VirtualHost
+from amqp_server.broker.routing.receipts import ACCEPTED, FAILED
 from amqp_server.cluster.definitions.log import Changes, new_token
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.etcd.view import RETRY_S
@@ -32,7 +28,6 @@ from amqp_server.cluster.queues.delay_queue import delayed_key
 from amqp_server.exchanges.registry import DELAYED
 from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode, precondition_failed
-from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
@@ -59,7 +54,6 @@ class ClusterCatalog(Catalog):
         super().__init__(cluster.broker.store, cluster.broker.scheduler)
         self.is_shared = True
         self.current_until_ms = 0
-        self.reply_mark = cluster.disk + "."
         self._cluster = cluster
         self._holds_lock = False
         self._waiting: list[_Change] = []
@@ -135,25 +129,6 @@ class ClusterCatalog(Catalog):
         """Under the lock: add definitions that this node too will learn from the log."""
         self._changes.update(values)
         self._is_raw = True
-
-    def make_queue(
-        self,
-        session: Session,
-        name: str,
-        queue_type: str,
-        durable: bool,
-        auto_delete: bool,
-        arguments: Table,
-    ) -> Queue:
-        self.claim()
-        shape = queue_type, durable, auto_delete, arguments
-        return self._cluster.roles.new_queue(session.vhost, name, *shape)
-
-    def delay_queue(self, exchange: Exchange) -> Queue | None:
-        return self._cluster.roles.delays.get((exchange.vhost.name, exchange.name))
-
-    def requester_elsewhere(self, vhost: VirtualHost, key: bytes) -> Destination | None:
-        return self._cluster.replies.requester(vhost, key)
 
     # The log
 

@@ -6,14 +6,16 @@ definition `["swept", DISK]`, and closes the connections that have lost somethin
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgpack
 import trio
 
+from amqp_server.broker.auth.caller import Caller
+from amqp_server.broker.routing.delays import Delay
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.broker.session import Session
 from amqp_server.cluster.etcd.client import PER_REQUEST, EtcdError
 from amqp_server.cluster.queues.queue import ClusterQueue
 
@@ -64,7 +66,9 @@ class Cleanup:
             exchange
             for vhost in cluster.broker.vhosts.values()
             for exchange in vhost.exchanges.values()
-            if exchange.delay and exchange.durable and not cluster.catalog.delay_queue(exchange)
+            if isinstance(exchange.delay, Delay)
+            and exchange.durable
+            and not exchange.delay.mirrored()
         ]
 
     def sweep(self) -> None:
@@ -79,14 +83,14 @@ class Cleanup:
         for disk in disks:
             cluster.catalog.define(["swept", disk], cluster.log.number)
         for exchange in self._exchanges_without_delays():
-            cluster.roles.add_delays(exchange.vhost, exchange.name)
+            cluster.roles.add_delays(cluster.broker.vhosts[exchange.vhost_name], exchange.name)
 
-    def sessions_that_lose(self, keys: set[bytes]) -> set[Session]:
+    def sessions_that_lose(self, keys: set[bytes]) -> set[Caller]:
         """Those of this node's clients, if a change to these keys is a sweep of it.
 
         Any client of a virtual host may have been using a queue that isn't exclusive.
         """
-        cluster, me, sessions = self._cluster, self._cluster.members.me, set[Session]()
+        cluster, me, sessions = self._cluster, self._cluster.members.me, set[Caller]()
         if msgpack.packb(["swept", me.disk]) not in keys:
             return sessions
         for kind, *names in map(msgpack.unpackb, keys):
@@ -98,7 +102,7 @@ class Cleanup:
                 sessions.add(vhost.client_ids[names[1]])
             elif kind == "queue" and isinstance(queue, ClusterQueue) and not queue.durable:
                 was_here = queue.placement.in_sync.get(me.disk) == me.incarnation
-                users = vhost.sessions if queue.owner is None else [queue.owner]
+                users: Iterable[Caller] = vhost.sessions if queue.owner is None else [queue.owner]
                 sessions.update(users if was_here else [])
         return sessions
 

@@ -10,7 +10,7 @@ import msgpack
 from amqp_server.broker.auth.passwords import PasswordHash
 from amqp_server.broker.auth.users import User
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.queues.subscriptions import Terms
+from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, Stored
 from amqp_server.broker.restore import RESTORERS
 from amqp_server.broker.routing.destination import Binding
 from amqp_server.broker.session import Session
@@ -22,8 +22,6 @@ from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.cluster.queues.roles import Roles
-
-Saved = dict[str, Any]
 
 _ORDER = ["vhost", "user", "policy", "exchange", "delays", "queue", "binding", "client"]
 
@@ -82,54 +80,49 @@ class Follower:
         elif kind == "binding":
             _unbind(vhost, *key[1:])
 
-    def _put(self, kind: str, key: list[Any], saved: Saved) -> None:
+    def _put(self, kind: str, key: list[Any], stored: Stored) -> None:
         if kind == "exchange":
-            self._put_exchange(self._broker.vhosts[key[0]], key[1], saved)
+            self._put_exchange(self._broker.vhosts[key[0]], key[1], stored)
         elif kind == "queue":
-            self._put_queue(self._broker.vhosts[key[0]], key[1], saved)
+            self._put_queue(self._broker.vhosts[key[0]], key[1], stored)
         elif kind == "delays":
-            self._put_delays(self._broker.vhosts[key[0]], key[1], saved)
+            self._put_delays(self._broker.vhosts[key[0]], key[1], stored)
         elif kind == "client":
             self._remove(kind, key)
-            _stand_in(self._broker.vhosts[key[0]], *saved["holder"]).hold_client_id(key[1])
+            _stand_in(self._broker.vhosts[key[0]], *stored["holder"]).hold_client_id(key[1])
         else:
-            RESTORERS[kind](self._broker, saved, *key)
+            RESTORERS[kind](self._broker, stored, *key)
             self._broker.version += 1
 
-    def _put_exchange(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
+    def _put_exchange(self, vhost: VirtualHost, name: str, stored: Stored) -> None:
         current = vhost.exchanges.get(name)
         if current is not None:
-            if current.definition() | {"waiting": None} == saved:
+            if current.definition.encode() == stored:
                 return
             vhost.delete_exchange(current)
             self._lost_bindings = True
         waiting = vhost.store.definition(delayed_key(vhost.name, name))
-        RESTORERS["exchange"](self._broker, saved | {"waiting": waiting}, vhost.name, name)
+        vhost.add_exchange(ExchangeDefinition.decode(vhost.name, name, stored), waiting)
 
-    def _put_delays(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
+    def _put_delays(self, vhost: VirtualHost, name: str, stored: Stored) -> None:
         roles = self._roles
         current = roles.delays.get((vhost.name, name))
-        if current is None or current.id != saved["id"]:
+        if current is None or current.id != stored["id"]:
             roles.delete_delays(vhost.name, name)
-            home = Placement(*saved["home"])
-            roles.delays[vhost.name, name] = DelayQueue(roles, vhost, name, saved["id"], home)
+            home = Placement(*stored["home"])
+            roles.delays[vhost.name, name] = DelayQueue(roles, vhost, name, stored["id"], home)
 
-    def _put_queue(self, vhost: VirtualHost, name: str, saved: Saved) -> None:
-        queue = vhost.queues.get(name)
-        if isinstance(queue, ClusterQueue) and queue.id != saved["id"]:
+    def _put_queue(self, vhost: VirtualHost, name: str, stored: Stored) -> None:
+        queue, definition = vhost.queues.get(name), QueueDefinition.decode(vhost.name, name, stored)
+        if isinstance(queue, ClusterQueue) and queue.id != stored["id"]:
             vhost.delete_queue(queue)
             self._lost_bindings, queue = True, None
         if queue is None:
-            shape = saved["type"], saved["durable"], saved["auto_delete"], Table(saved["arguments"])
-            home = Placement(*saved["home"])
-            queue = ClusterQueue(self._roles, vhost, name, *shape, saved["id"], home)
-            queue.creator = saved["creator"]
-            if saved["owner"] is not None:
-                queue.owner = _stand_in(vhost, *saved["owner"])
-                queue.owner.exclusive_queues[queue] = None
-            vhost.add_queue(queue)
-        if saved["terms"] is not None:
-            queue.set_terms(Terms(*saved["terms"]))
+            home, owner = Placement(*stored["home"]), stored["owner"]
+            queue = ClusterQueue(self._roles, vhost, definition, stored["id"], home)
+            vhost.add_queue(queue, None if owner is None else _stand_in(vhost, *owner))
+        if definition.terms is not None:
+            queue.set_terms(definition.terms)
 
 
 def _unbind(vhost: VirtualHost, source: str, kind: str, name: str, key: str, table: bytes) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 
 import msgpack
 
+from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, QueueStorage
 from amqp_server.broker.restore import GUEST, INITIALISED, RESTORERS
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.delay_queue import delayed_key
+from amqp_server.cluster.queues.queue import shared_form
 from amqp_server.cluster.recovery.etcd_backup import KIND
 from amqp_server.persistence.store import Store
 from amqp_server.server.node import CLUSTER_KEY
@@ -36,16 +38,14 @@ class StandaloneImport:
     def is_empty(self) -> bool:
         return not self._saved
 
-    def _shared_form(self, kind: str, saved: Any) -> object:
-        if kind == "exchange":
-            names = "type", "durable", "auto_delete", "internal", "arguments"
-            return {name: saved.get(name, True) for name in names} | {"waiting": None}
-        if kind != "queue":
+    def _shared_form(self, key: list[Any], saved: Any) -> object:
+        if key[0] == "exchange":
+            return ExchangeDefinition.decode(key[1], key[2], saved).encode()
+        if key[0] != "queue":
             return saved
         home = Placement(0, 0, self._disk, {self._disk: 0})
-        first = {"id": _queue_id(self._disk, saved), "home": home, "type": saved["type"]}
-        kept = {name: saved[name] for name in ("auto_delete", "arguments", "creator", "terms")}
-        return first | {"durable": True} | kept | {"owner": None}
+        definition = QueueDefinition.decode(key[1], key[2], saved)
+        return shared_form(definition, _queue_id(self._disk, saved), home)
 
     def check(self, existing: dict[bytes, bytes]) -> None:
         """Before the first step. An exchange that both have must hold no delayed messages here,
@@ -69,7 +69,7 @@ class StandaloneImport:
         for key, saved in self._saved:
             if has_users and key == ["user", GUEST]:
                 continue
-            packed_key, packed = msgpack.packb(key), msgpack.packb(self._shared_form(key[0], saved))
+            packed_key, packed = msgpack.packb(key), msgpack.packb(self._shared_form(key, saved))
             if packed_key not in existing:
                 additions[packed_key] = packed
             elif not _is_same(key[0], existing[packed_key], packed):
@@ -80,8 +80,8 @@ class StandaloneImport:
     def keep_backlogs(self) -> None:
         for key, saved in self._saved:
             if key[0] == "queue":
-                backlogs = [saved["backlog"], saved["outbox"], saved.get("waiting")]
-                copy = {"backlogs": backlogs, "offline_since_ms": saved["offline_since_ms"]}
+                offline_since_ms, *backlogs = QueueStorage.decode(saved)
+                copy = {"backlogs": backlogs, "offline_since_ms": offline_since_ms}
                 self._store.define(["copy", _queue_id(self._disk, saved)], copy)
             elif key[0] == "exchange" and saved.get("waiting") is not None:
                 self._store.define(delayed_key(*key[1:]), saved["waiting"])

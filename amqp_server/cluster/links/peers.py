@@ -69,7 +69,7 @@ class Peer:
         if self.stalled and self.takes_deliveries():
             stalled, self.stalled = self.stalled, {}
             for consumer in stalled:
-                consumer.queue.consumers.wake(consumer)
+                consumer.queue.wake(consumer)
 
     def call(self, head: list[Any], arguments: list[Any], size_bytes: int = 0) -> Future:
         """Send `head`, a number for the call, and `arguments`."""

@@ -15,7 +15,6 @@ from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.cluster.links.messages import ROLL_CALL
 from amqp_server.cluster.links.peers import Peer
-from amqp_server.cluster.replication.copies import Copy
 from amqp_server.runtime.future import Future
 
 if TYPE_CHECKING:
@@ -26,11 +25,10 @@ _RETURN_TICKS: Final = 40  # for consumers that were cut off; their own node giv
 
 
 class AbsentConsumers:
-    def __init__(self, roles: Roles, queue: ClusterQueue, copy: Copy) -> None:
+    def __init__(self, roles: Roles, queue: ClusterQueue) -> None:
         self.nodes: dict[str, int] = {}  # the incarnations that have some, or may have
         self._roles = roles
         self._queue = queue
-        self._copy = copy
         self._must_check_use = False
         self._ticks = 0
         self._held_ticks = 0
@@ -39,7 +37,7 @@ class AbsentConsumers:
 
     def _matters(self) -> bool:
         queue, settings = self._queue, self._queue.settings
-        can_expire = queue.auto_delete or settings.expires_ms != UNLIMITED
+        can_expire = queue.definition.auto_delete or settings.expires_ms != UNLIMITED
         return can_expire or settings.single_active_consumer
 
     def call_roll(self) -> None:
@@ -48,7 +46,8 @@ class AbsentConsumers:
         if not self._matters():
             return
         self._hold()
-        self._active, self._active_ms = queue.last_served, queue.last_served_ms
+        for consumer in queue.consumers.all:
+            self._consider(consumer, consumer.served_ms)
         self._must_check_use = True
         for disk, incarnation in roles.present(queue).items():
             if disk != roles.members.me.disk:
@@ -71,12 +70,15 @@ class AbsentConsumers:
 
     def _hold(self) -> None:
         if self._queue.settings.single_active_consumer:
-            self._queue.cluster_consumers.hold_election()
+            self._queue.consumers.hold_election()
             self._held_ticks = 0
 
-    def on_subscribed(self, peer: Peer, consumer: Consumer, served_ms: int) -> None:
-        if self._queue.cluster_consumers.is_election_held and served_ms > self._active_ms:
+    def _consider(self, consumer: Consumer, served_ms: int) -> None:
+        if self._queue.consumers.is_election_held and served_ms > self._active_ms:
             self._active, self._active_ms = consumer, served_ms
+
+    def on_subscribed(self, peer: Peer, consumer: Consumer, served_ms: int) -> None:
+        self._consider(consumer, served_ms)
         if self.nodes.pop(peer.disk, None) is not None:
             self._roles.review_soon(self._queue)
 
@@ -89,16 +91,22 @@ class AbsentConsumers:
         self._held_ticks += 1
         self.nodes = nodes if self._ticks <= _RETURN_TICKS else {}
 
-    def review(self, present: dict[str, int]) -> None:
+    def review(self, present: dict[str, int]) -> bool:
+        """Say whether the last absent consumer has just been accounted for."""
         queue = self._queue
-        if queue.cluster_consumers.is_election_held:
+        if queue.consumers.is_election_held:
             may_return = any(present.get(disk) == run for disk, run in self.nodes.items())
             if not may_return or self._held_ticks > _RETURN_TICKS:
-                queue.cluster_consumers.resume_election(self._active)
+                queue.consumers.resume_election(self._active)
                 self._active, self._active_ms = None, 0
-        if self._must_check_use and not self.nodes:
-            self._must_check_use = False
-            if not queue.consumers.all:
-                queue.lease.renew()
-                if queue.auto_delete and self._copy.has_had_consumer:
-                    queue.retire()
+        is_over = self._must_check_use and not self.nodes
+        self._must_check_use = self._must_check_use and not is_over
+        return is_over
+
+    def hand_over(self) -> None:
+        """This node is ceasing to lead, and may have the consumer that must stay active."""
+        consumers = self._queue.consumers
+        if consumers.single_active is not None:
+            consumers.single_active.served_ms = self._queue.scheduler.now_ms
+        if consumers.is_election_held:
+            consumers.resume_election(None)

@@ -12,20 +12,23 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from amqp_server.broker.routing.delays import DelayedMessages, start_delay
-from amqp_server.broker.routing.destination import ACCEPTED, FAILED, STORED
-from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.broker.definitions import QueueDefinition
+from amqp_server.broker.queues.backend import Backend
+from amqp_server.broker.routing.delays import Delay, DelayedMessages
 from amqp_server.broker.routing.forward_limits import has_room_under_way
+from amqp_server.broker.routing.receipts import FAILED
 from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.cluster.placement import CopyRule, Placement, copy_rule
+from amqp_server.cluster.placement import CopyRule, Placement
+from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.cluster.queues.remote_queue import RemoteQueue
+from amqp_server.cluster.replication.copies import Copy
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
 from amqp_server.wire.properties import Summary
-from amqp_server.wire.tables import NO_ARGUMENTS
 
 if TYPE_CHECKING:
     from amqp_server.cluster.queues.roles import Roles
@@ -43,56 +46,44 @@ class DelayQueue(ClusterQueue):
     def __init__(
         self, roles: Roles, vhost: VirtualHost, name: str, id: str, home: Placement
     ) -> None:
-        super().__init__(roles, vhost, name, "quorum", True, False, NO_ARGUMENTS, id, home)
+        super().__init__(roles, vhost, QueueDefinition(vhost.name, name, "quorum"), id, home)
         self.kind = "delays"
 
     def describe(self) -> str:
         return self.vhost.describe("delayed exchange", self.name)
 
-    def storage_key(self) -> list[object]:
+    def key(self) -> list[object]:
         return ["delays", self.vhost.name, self.name]
 
     def rule(self) -> CopyRule:
         """As for a quorum queue, except that a cluster of one node can use it."""
-        rule, known = copy_rule(self.type, {}, {}), self._roles.members.known.values()
+        rule, known = super().rule(), self._roles.members.known.values()
         is_alone = len({member.name for member in known}) < rule.min_copies
         return rule._replace(min_copies=1) if is_alone else rule
 
-    def _exchange(self) -> Exchange:
-        return self.vhost.exchanges[self.name]
+    def delay(self) -> Delay:
+        delay = self.vhost.exchanges[self.name].delay
+        assert isinstance(delay, Delay)
+        return delay
 
-    def make_waiting_room(self, backlog: Backlog) -> WaitingRoom:
-        return DelayedMessages(self._exchange(), backlog, is_mirrored=True)
-
-    def accept(self, message: Message, summary: Summary) -> int:
-        delayed, stored = start_delay(self._exchange(), message, summary)
-        return self._hold(delayed, stored)
-
-    def _hold(self, message: Message, stored: bool) -> int:
-        waiting = self.waiting
-        if waiting is None:
-            waiting = self.waiting = self.make_waiting_room(self.vhost.store.open_backlog(True))
-            self.save()
-        waiting.add(message, stored, message.due_ms)
-        return STORED if stored else ACCEPTED
+    def make_leader(self, copy: Copy) -> LeaderQueue:
+        return DelayLeader(self._roles, self, copy)
 
     # Messages that wait on this node alone
 
     def has_unmirrored(self) -> bool:
-        return self._exchange().waiting is not None
+        return self.delay().waiting is not None
 
     def take_in_unmirrored(self) -> None:
         """Move some of them. Those that are due are left to go in their order."""
-        exchange = self._exchange()
-        room = exchange.waiting
+        delay = self.delay()
+        room = delay.waiting
         if room is None or self.is_down():
             return
         backlog = room.backlog
         if not (backlog.ready or backlog.out):
-            room.stop()
-            exchange.waiting = None
-            self.vhost.store.undefine(delayed_key(self.vhost.name, self.name))
-            self.vhost.store.drop_backlog(backlog)
+            self.vhost.store.undefine(delayed_key(self.vhost_name, self.name))
+            delay.drop_messages()
         while backlog.ready and backlog.due_ms > self.scheduler.now_ms:
             seq = backlog.first()
             try:
@@ -104,23 +95,45 @@ class DelayQueue(ClusterQueue):
             backlog.take(seq, len(it.body))
             fields = [it.address, it.header, it.body, it.time_ms, it.notes, it.due_ms]
             future = Future()
-            future.follow(partial(self.ask, "hold", [*fields, backlog.is_durable(seq)]))
-            future.when_ready(partial(_on_moved, exchange, room, seq, it, future))
+            request = partial(_hold, [*fields, backlog.is_durable(seq)])
+            future.follow(partial(self.failover.ask, request))
+            future.when_ready(partial(_on_moved, delay, room, seq, it, future))
             if future.is_ready:
                 return
 
-    def answer_here(self, name: str, arguments: list[Any]) -> Future:
+
+class DelayLeader(LeaderQueue):
+    """All its messages are in its waiting room."""
+
+    def __init__(self, roles: Roles, queue: DelayQueue, copy: Copy) -> None:
+        super().__init__(roles, queue, copy)
+        self._delays = queue
+
+    def _make_waiting_room(self, backlog: Backlog) -> WaitingRoom:
+        return DelayedMessages(self._delays.vhost.routing, self.queue.name, backlog, True)
+
+    def enqueue(self, message: Message, summary: Summary) -> bool:
+        delayed, stored = self._delays.delay().prepare(message, summary)
+        self.hold(delayed, stored, False)
+        return stored
+
+    def answer(self, name: str, arguments: list[Any]) -> Future:
         if name != "hold":
-            return super().answer_here(name, arguments)
+            return super().answer(name, arguments)
         address, header, body, time_ms, notes, due_ms, stored = arguments
-        self._hold(Message(address, header, body, time_ms, notes, due_ms), stored)
+        self.hold(Message(address, header, body, time_ms, notes, due_ms), stored, False)
         return self.barrier()
 
 
-def _on_moved(
-    exchange: Exchange, room: WaitingRoom, seq: int, message: Message, future: Future
-) -> None:
-    if exchange.vhost.exchanges.get(exchange.name) is not exchange:
+def _hold(fields: list[Any], leader: Backend) -> Future:
+    if isinstance(leader, RemoteQueue):
+        return leader.request("hold", fields)
+    assert isinstance(leader, DelayLeader)
+    return leader.answer("hold", fields)
+
+
+def _on_moved(delay: Delay, room: WaitingRoom, seq: int, message: Message, future: Future) -> None:
+    if delay.waiting is not room:  # the exchange has been deleted
         return
     if future.error is None and not future.value & FAILED:
         room.backlog.remove(seq, len(message.body), False)

@@ -1,4 +1,4 @@
-"""Serve another node's clients from a queue that this node leads. `remote` is the other end."""
+"""Serve another node's clients from a queue that this node leads: a `RemoteQueue`'s other end."""
 
 # Compiled with mypyc.
 
@@ -7,11 +7,11 @@ from __future__ import annotations
 from collections import deque
 from typing import TYPE_CHECKING, Any, Final
 
-from amqp_server.broker.queues.consumers import Consumer, Delivery
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, FAIL, UNSENT, Delivery
+from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.routing.receipts import Receipts
 from amqp_server.cluster.links.messages import ATTACHED, DELIVER, DETACHED, RECEIPT
 from amqp_server.cluster.links.peers import Peer
-from amqp_server.frontends.amqp091.deliveries import FAIL, apply_settlement
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.properties import Summary
@@ -19,7 +19,6 @@ from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.cluster.queues.leader_queue import LeaderQueue
-    from amqp_server.cluster.queues.queue import ClusterQueue
 
 WINDOW_BYTES: Final = 512 * 1024  # on the way to one consumer
 
@@ -34,7 +33,7 @@ class SharedPrefetch:
 
     def wake(self) -> None:
         for member in list(self.members):
-            member.queue.consumers.wake(member)
+            member.queue.wake(member)
 
 
 class PeerConsumer(Consumer):
@@ -77,29 +76,27 @@ class PeerConsumer(Consumer):
 
 
 class Host(Receipts):
-    def __init__(self, leading: LeaderQueue, peer: Peer, number: int) -> None:
-        super().__init__(leading.queue.vhost.catalog)
-        self.queue: ClusterQueue = leading.queue
+    def __init__(self, leader: LeaderQueue, peer: Peer, number: int) -> None:
+        super().__init__(leader.queue.context.services.catalog)
+        self.queue = leader.queue
         self.peer: Peer = peer
         self.number = number
         self.has_bounced = False  # publishes, which go to the next leader instead
-        self._leading = leading
+        self._leader = leader
         self._consumers: dict[int, PeerConsumer] = {}
         self._lent: dict[int, Delivery] = {}
         peer.hosts[number] = self
-        leading.hosts[self] = None
+        leader.hosts[self] = None
         peer.send([ATTACHED, number], 0)
 
     def on_publish(self, fields: list[Any]) -> None:
         queue = self.queue
-        self.has_bounced = self.has_bounced or queue.is_moving()
+        self.has_bounced = self.has_bounced or self._leader.failover.is_moving()
         if not self.has_bounced:
             message = Message(fields[2], fields[3], fields[4], queue.scheduler.now_ms, fields[5])
             summary = Summary(message.header)
             summary.may_repeat = fields[7]
-            self.add(
-                queue.insist(message, summary) if fields[6] else queue.publish(message, summary), 0
-            )
+            self.add(queue.publish(message, summary, fields[6]), 0)
 
     def report(self, verdict: int, count: int, size_bytes: int) -> None:
         self.peer.send([RECEIPT, self.number, verdict, count], 0)
@@ -110,12 +107,11 @@ class Host(Receipts):
         if name == "pause":
             self._take_back(self._consumers[arguments[0]])
             return resolved()
-        if name == "barrier":
-            return self.queue.barrier()
-        future = self.queue.answer_here(name, arguments)
-        return future.then(self._pulled) if name == "pull" else future
+        if name == "get":
+            return self._leader.get().then(self._got)
+        return self._leader.answer(name, arguments)
 
-    def _pulled(self, got: tuple[Delivery | None, int]) -> Future:
+    def _got(self, got: tuple[Delivery | None, int]) -> Future:
         delivery, left = got
         if delivery is None:
             if not left:
@@ -134,7 +130,7 @@ class Host(Receipts):
         consumer = PeerConsumer(self, number, terms, limits[1])
         future = self.queue.subscribe(consumer)
         self._consumers[number] = consumer
-        self._leading.absent.on_subscribed(self.peer, consumer, served_ms)
+        self._leader.absent.on_subscribed(self.peer, consumer, served_ms)
         self.peer.shares[consumer.channel] = consumer.share
         consumer.share.members[consumer] = None
         self.on_limits(number, limits[0], limits[2])
@@ -145,13 +141,13 @@ class Host(Receipts):
         consumer = self._consumers.get(number)
         if consumer is not None:
             consumer.prefetch, consumer.share.limit, consumer.is_paused = prefetch, shared, False
-            self.queue.consumers.wake(consumer)
+            self.queue.wake(consumer)
 
     def on_passed(self, number: int, count: int) -> None:
         consumer = self._consumers[number]
         for _ in range(count):
             consumer.under_way_bytes -= consumer.under_way.popleft()[1]
-        self.queue.consumers.wake(consumer)
+        self.queue.wake(consumer)
 
     def on_cancel(self, number: int) -> None:
         consumer = self._consumers.get(number)
@@ -166,7 +162,7 @@ class Host(Receipts):
             delivery = consumer.under_way.popleft()[0]
             del self._lent[delivery.seq]
             consumer.count_held(-1)
-            self.queue.take_back(delivery)
+            delivery.settle(UNSENT)
         consumer.share.wake()
 
     def _unsubscribe(self, consumer: PeerConsumer) -> None:
@@ -179,24 +175,25 @@ class Host(Receipts):
 
     def on_settle(self, seq: int, how: int) -> None:
         delivery = self._lent.pop(seq)
-        apply_settlement(delivery, how)
+        delivery.settle(how)
+        self.queue.counters.ack += how == ACKNOWLEDGE
         consumer = delivery.consumer
         if isinstance(consumer, PeerConsumer):
             consumer.count_held(-1)
             if consumer.share.limit:
                 consumer.share.wake()
             else:
-                self.queue.consumers.wake(consumer)
+                self.queue.wake(consumer)
 
     def close(self) -> None:
         self.run()
         self.peer.send([DETACHED, self.number, self.unreported() == 0], 0)
         self.stop()
         del self.peer.hosts[self.number]
-        del self._leading.hosts[self]
-        if self._consumers and self.queue.leading is self._leading:
+        del self._leader.hosts[self]
+        if self._consumers and not self._leader.is_closed:
             had_active_one = any(each.is_active for each in self._consumers.values())
-            self._leading.absent.on_cut_off(self.peer, had_active_one)
+            self._leader.absent.on_cut_off(self.peer, had_active_one)
         for consumer in list(self._consumers.values()):
             self._unsubscribe(consumer)
         for seq in list(self._lent):

@@ -1,222 +1,178 @@
-"""A queue while this node leads it: its copy put to work, and each change sent to its mirrors."""
+"""A queue while this node leads it: a `LocalQueue` on its copy, whose mirrors confirm with it."""
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
 import logging
-from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from amqp_server.broker.queues.outbox import Outbox
-from amqp_server.broker.routing.destination import ACCEPTED, FAILED
-from amqp_server.cluster.placement import first_page
+from amqp_server.broker.queues.consumers import Consumer
+from amqp_server.broker.queues.local import LocalQueue
+from amqp_server.broker.routing.receipts import FAILED, FINAL, Receipt
+from amqp_server.cluster.links.peers import Peer
+from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.absent_consumers import AbsentConsumers
-from amqp_server.cluster.replication.copies import (
-    CONSUMED,
-    MESSAGES,
-    OUTBOX,
-    PUT,
-    WAITING,
-    Copy,
-    Recorder,
-)
-from amqp_server.cluster.replication.differences import CopyDifferences
-from amqp_server.cluster.replication.replication import Differences, Leader, Records, Surroundings
+from amqp_server.cluster.queues.replicator import Replicator
+from amqp_server.cluster.replication.copies import MESSAGES, OUTBOX, PUT, WAITING, Copy
+from amqp_server.cluster.replication.replication import Records, Surroundings
 from amqp_server.persistence.copying import flag_redelivered, reclaim
 from amqp_server.persistence.errors import DamagedData, Unreadable
-from amqp_server.runtime.future import Future, resolved
-from amqp_server.runtime.scheduler import Job
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.future import Future, all_of, resolved
+from amqp_server.wire.errors import not_found
+from amqp_server.wire.properties import Summary
 
 if TYPE_CHECKING:
-    from amqp_server.cluster.links.peers import Peer
     from amqp_server.cluster.queues.host import Host
     from amqp_server.cluster.queues.queue import ClusterQueue
     from amqp_server.cluster.queues.roles import Roles
 
 log: Final = logging.getLogger(__name__)
 
-PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
 
-
-class LeaderQueue(Job):
+class LeaderQueue(LocalQueue):
     def __init__(self, roles: Roles, queue: ClusterQueue, copy: Copy) -> None:
-        super().__init__()
-        me, placement = roles.members.me, queue.placement
-        self.queue = queue
+        super().__init__(queue, copy.backlog(MESSAGES))
+        self.failover = queue.failover
         self.hosts: dict[Host, None] = {}
-        self.absent = AbsentConsumers(roles, queue, copy)
-        self.is_recording = False  # it has mirrors, or needs them
-        self.can_commit = True
-        self.is_damaged = False  # some of its messages can't be read here
-        hooks = self._send, self._begin, copy.seen_spans
-        self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
+        self.absent = AbsentConsumers(roles, queue)
+        self.replicator = Replicator(roles, queue, copy)
+        self.machine = self.replicator.machine
         self._roles = roles
         self._copy = copy
-        self._first_page = first_page(placement, me.disk, me.incarnation)
-        self._records: list[object] = []
-        self._records_bytes = 0
-        self._forming: Future | None = None
-        self._uncommitted: deque[tuple[int, Future]] = deque()
-        self._stuck_ticks = 0
-        self._is_stopped = False
+
+    # Its time as the leader
 
     def start(self, is_taking_over: bool) -> None:
         queue, copy = self.queue, self._copy
-        self._put_backlogs_to_work()
+        self._take_up_backlogs()
         if is_taking_over:
             for _, backlog in copy.present():
                 flag_redelivered(backlog)
         elif copy.offline_since_ms is not None:
             queue.since_ms = copy.offline_since_ms
-        queue.leading, queue.trouble = self, None
+        queue.local, self.failover.leader, self.failover.trouble = self, self, None
         if is_taking_over:
             self.absent.call_roll()
         if queue.consumers.all:
-            self.note_consumer()
-        self._note_machine()
+            self._note_consumer()
+        self.replicator.follow_machine()
 
-    def _put_backlogs_to_work(self) -> None:
-        queue, copy = self.queue, self._copy
-        queue.backlog = copy.backlog(MESSAGES)
-        if queue.outbox is None and copy.backlogs[OUTBOX] is not None:
-            queue.outbox = Outbox(queue, copy.backlog(OUTBOX))
-        if queue.waiting is None and copy.backlogs[WAITING] is not None:
-            queue.waiting = queue.make_waiting_room(copy.backlog(WAITING))
-        self._set_taps()
+    def _take_up_backlogs(self) -> None:
+        self.take_up(self._copy.backlogs[OUTBOX], self._copy.backlogs[WAITING])
+        self.replicator.set_taps()
 
     def serve(self) -> None:
-        """Call this after the first review, which starts the sessions."""
-        queue = self.queue
-        queue.apply_policy(queue.policy)  # sets its timers
-        while queue.joining:
-            queue.joining.popitem()[1].resolve()
-        queue.consumers.offer()
+        """Call this after the first review, which starts the mirrors' sessions."""
+        self.queue.apply_policy(self.queue.policy)  # sets its timers
+        self.failover.on_leading()
+        self._dispatcher.offer()
 
-    def stop(self) -> None:
-        queue = self.queue
-        self._is_stopped = True
-        queue.leading = None
-        queue.stop_timers()
-        queue.note_single_active()
+    def review(self, around: Surroundings) -> None:
+        self.replicator.review(around)
+        if self.absent.review(around.live) and not self.queue.consumers.all:
+            self._queue_expiry.renew()
+            if self.queue.definition.auto_delete and self._copy.has_had_consumer:
+                self._on_unused()
+        self._dispatcher.offer()
+        if not self.failover.is_moving():
+            for host in [each for each in self.hosts if each.has_bounced]:
+                host.close()
+            self.failover.unpark()
+
+    def tick(self) -> None:
+        self.absent.tick()
+        self.replicator.tick()
+
+    def on_replaced(self, placement: Placement) -> None:
+        self.close()
+        if self.replicator.is_damaged and self._roles.members.me.disk not in placement.in_sync:
+            self._roles.drop_copy(self._copy.queue_id)  # to be made afresh
+
+    def close(self) -> None:
+        super().close()
+        self.queue.local = self.failover.leader = None
+        self.absent.hand_over()
         self._copy.stop_numbering()
-        queue.backlog, queue.outbox, queue.waiting = queue.no_backlog, None, None
         for _, backlog in self._copy.present():
             backlog.tap = None
             reclaim(backlog)
-        self._fail_uncommitted()
-        if self._forming is not None:
-            self._forming.resolve(FAILED)
+        self.replicator.stop()
         for host in list(self.hosts):
             host.close()
-        queue.begin_term()
+        self.failover.on_leader_gone()
 
     def save(self) -> None:
         """The queue may have opened another backlog."""
-        queue, copy = self.queue, self._copy
-        copy.backlogs = queue.backlogs()
-        copy.offline_since_ms = None if queue.consumers.all else queue.since_ms
-        copy.save()
-        self._set_taps()
+        self._copy.backlogs = self.backlogs()
+        self._copy.offline_since_ms = self.offline_since_ms()
+        self._copy.save()
+        self.replicator.set_taps()
 
-    def _set_taps(self) -> None:
-        copy = self._copy
-        copy.number_from(self._first_page)
-        for role, backlog in copy.present():
-            recorder = Recorder(role, backlog, copy.seen[role], self._record, self._on_damage)
-            backlog.tap = recorder if self.is_recording else None
+    # What differs from a queue without mirrors
 
-    def _on_damage(self) -> None:
-        if not self.is_damaged:
-            self.is_damaged = True
-            log.warning(
-                "%s is damaged here, and will pass to a mirror that has all its messages; "
-                "if there is none, it gets no new mirror until `amqp-server data repair`",
-                self.queue.describe(),
-            )
-            self._roles.review_soon(self.queue)
+    def is_mirrored(self) -> bool:
+        return self.replicator.is_recording
 
-    def _send(self, disk: str, message: list[Any], size_bytes: int) -> None:
-        peer = self._roles.peers.linked.get(disk)
-        if peer is not None:
-            peer.send([message[0], self.queue.id, *message[1:]], size_bytes)
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
+        replicator = self.replicator
+        if not replicator.is_recording:
+            return super().publish(message, summary, past_limit)
+        if not replicator.can_commit:
+            return FINAL[FAILED]
+        return Receipt(super().publish(message, summary, past_limit).outcome, replicator.safe())
 
-    def _begin(self) -> tuple[int, Differences]:
-        return self._roles.next_session(), CopyDifferences(self._copy)
+    def barrier(self) -> Future:
+        return all_of([*self.queue.deletions(), self.replicator.safe()])
 
-    def _record(self, record: object, size_bytes: int) -> None:
-        self._records.append(record)
-        self._records_bytes += size_bytes
-        self.queue.scheduler.soon(self)
+    def _after_purge(self, count: int) -> Future:
+        return self.barrier().then(partial(self._purged, count))
 
-    def safe(self) -> Future:
-        """`ACCEPTED` once every copy has all changes so far, or else `FAILED`."""
-        if not self.is_recording:
-            return self.queue.vhost.catalog.all_synced(ACCEPTED)
-        if self._forming is None:
-            self._forming = Future()
-            self.queue.scheduler.soon(self)
-        return self._forming
+    def _purged(self, count: int, outcome: int) -> Future:
+        if outcome:
+            raise not_found(f"the purge of {self.queue.describe()} has not reached all its copies")
+        return resolved(count)
 
-    def run(self) -> None:
-        """Send what this turn has changed."""
-        forming, records = self._forming, self._records
-        if self._is_stopped or not (records or forming is not None):
-            return
-        index = self.machine.index
-        if records:
-            index = self.machine.append(records, self._records_bytes)
-            self._records, self._records_bytes = [], 0
-        if forming is not None:
-            self._forming = None
-            self._uncommitted.append((index, forming))
-        self._roles.watched[self.queue] = None
-        self.queue.vhost.catalog.all_synced().when_ready(partial(self._on_synced, index))
+    def delete(self, if_unused: bool, if_empty: bool) -> Future:
+        return self.barrier().then(partial(self._delete, if_unused, if_empty))
 
-    def _on_synced(self, index: int) -> None:
-        self.machine.on_synced(index)
-        self._answer_committed()
+    def _delete(self, if_unused: bool, if_empty: bool, _outcome: int) -> Future:
+        return super().delete(if_unused, if_empty)
 
-    def _answer_committed(self) -> None:
-        while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
-            self._stuck_ticks = 0
-            self._uncommitted.popleft()[1].resolve(ACCEPTED)
-        if self.machine.is_leaving:
-            self._roles.review_soon(self.queue)
+    def _on_unused(self) -> None:
+        if not self.absent.nodes:
+            super()._on_unused()
 
-    def _fail_uncommitted(self) -> None:
-        self._stuck_ticks = 0
-        while self._uncommitted:
-            self._uncommitted.popleft()[1].resolve(FAILED)
+    def subscribe(self, consumer: Consumer) -> Future:
+        self._note_consumer()
+        return super().subscribe(consumer)
 
-    def on_inventory(self, disk: str, message: list[Any]) -> None:
-        self.machine.on_inventory(disk, message[2], message[3])
-        self._copy_more(disk)
+    def _note_consumer(self) -> None:
+        """The next leader must know whether an auto-delete queue with none is new or deserted."""
+        if self.queue.definition.auto_delete and not self._copy.has_had_consumer:
+            self._copy.has_had_consumer = True
+            self.replicator.record_consumer()
 
-    def on_holding(self, disk: str, message: list[Any]) -> None:
-        session = self.machine.sessions.get(disk)
-        if session is None:
-            return
-        was_complete = session.is_complete
-        self.machine.on_holding(disk, message[2], message[3], message[4], message[5])
-        self._answer_committed()
-        if not was_complete:
-            self._copy_more(disk)
-        if session.is_complete and not (was_complete and disk in self.machine.placement.in_sync):
-            self._roles.review_soon(self.queue)
+    # What other nodes ask
 
-    def _copy_more(self, disk: str) -> None:
-        peer = self._roles.peers.linked.get(disk)
-        if peer is not None and not peer.is_full() and not self._is_stopped:
-            self.run()
-            self.machine.copy_more(disk)
+    def answer(self, name: str, arguments: list[Any]) -> Future:
+        """The other end of `RemoteQueue.request`."""
+        if name == "move_in":
+            address, header, body, notes = arguments
+            return self.move_in(Message(address, header, body, self.queue.scheduler.now_ms, notes))
+        if name == "delete":
+            return self.delete(arguments[0], arguments[1])
+        if name == "purge":
+            return self.purge()
+        return self.redeclare() if name == "redeclare" else self.barrier()
 
     def adopt(self, peer: Peer, records: Records) -> Future:
         """Take in the messages that another copy offers. `ACCEPTED` once they are safe."""
         for record in records:
             self._copy.backlog(record[1])
-        self._put_backlogs_to_work()
+        self._take_up_backlogs()
         taken: Records = []
         try:
             self._copy.adopt(records, taken)
@@ -225,62 +181,12 @@ class LeaderQueue(Job):
             return resolved(FAILED)
         finally:
             self._pass_on(taken, peer)
-        return self.safe()
+        return self.replicator.safe()
 
     def _pass_on(self, adopted: Records, peer: Peer) -> None:
-        queue, puts = self.queue, [record for record in adopted if record[0] == PUT]
-        if not puts:
-            return
-        log.warning(
-            "%s gets back %d messages that it lacked from node %s",
-            queue.describe(),
-            len(puts),
-            peer.name,
-        )
-        self._records += adopted
-        self._records_bytes += sum([len(record[8]) for record in puts])
-        self.run()
-        self.machine.on_adoption()
-        queue.expiry.watch()
-        queue.consumers.offer()
-        if queue.outbox is not None:
-            queue.scheduler.soon(queue.outbox)
-        if queue.waiting is not None:
-            queue.waiting.watch()
-
-    def note_consumer(self) -> None:
-        """The next leader must know whether an auto-delete queue with none is new or deserted."""
-        if self.queue.auto_delete and not self._copy.has_had_consumer:
-            self._copy.has_had_consumer = True
-            if self.is_recording:
-                self._record([CONSUMED, MESSAGES], 0)
-
-    def tick(self) -> None:
-        self.absent.tick()
-        self.machine.tick()
-        self._stuck_ticks = self._stuck_ticks + 1 if self._uncommitted else 0
-        if self._stuck_ticks > PATIENCE_TICKS:
-            self._fail_uncommitted()
-        for disk in list(self.machine.sessions):
-            self._copy_more(disk)
-
-    def review(self, around: Surroundings) -> None:
-        self.run()
-        self.machine.min_copies = self.queue.rule().min_copies
-        self.machine.review(around)
-        self.absent.review(around.live)
-        self._note_machine()
-        while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
-            self._uncommitted.popleft()[1].resolve(ACCEPTED)
-        if not self.queue.is_moving():
-            for host in [each for each in self.hosts if each.has_bounced]:
-                host.close()
-            self.queue.unpark()
-
-    def _note_machine(self) -> None:
-        machine = self.machine
-        self.can_commit = machine.can_commit()
-        is_recording = not machine.is_alone() or machine.committed < machine.index
-        if is_recording != self.is_recording:
-            self.is_recording = is_recording
-            self._set_taps()
+        puts = [record for record in adopted if record[0] == PUT]
+        if puts:
+            what = "%s gets back %d messages that it lacked from node %s"
+            log.warning(what, self.queue.describe(), len(puts), peer.name)
+            self.replicator.send_adopted(adopted, sum([len(record[8]) for record in puts]))
+            self.on_messages_added()

@@ -96,7 +96,11 @@ class Mirrors:
     def on_discard(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])
         self._early.pop(message[1], None)
-        if queue is not None and queue.placement.epoch == message[2] and queue.leading is None:
+        if (
+            queue is not None
+            and queue.placement.epoch == message[2]
+            and queue.failover.leader is None
+        ):
             self.stop(queue.id)
             if not self._offer(peer, queue, message[3]):  # or else it asks again after that
                 self._roles.drop_copy(queue.id)

@@ -1,15 +1,16 @@
-"""The way from this node to a queue's leader on another. `hosting` is its other end."""
+"""The way from this node to a queue's leader on another. `host` is its other end."""
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
 from collections import deque
-from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-from amqp_server.broker.queues.consumers import Consumer, Delivery
-from amqp_server.broker.routing.destination import FAILED
+from amqp_server.broker.queues.backend import Backend, Delivery
+from amqp_server.broker.queues.consumers import Consumer
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.receipts import ACCEPTED, FAILED, Receipt
 from amqp_server.cluster.links.messages import (
     ATTACH,
     CANCEL,
@@ -26,17 +27,16 @@ from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.scheduler import Job
 from amqp_server.wire.properties import Summary
 
-if TYPE_CHECKING:
-    from amqp_server.cluster.queues.queue import ClusterQueue
-
 SETTLE_BYTES: Final = 16
+
+Unanswered = tuple[Message, Summary, bool, Future]  # the arguments of a publish, and its outcome
 
 
 class RemoteConsumer(Job):
     """The leader keeps to the consumer's prefetch. Deliveries wait here only for its socket.
 
     A channel's shared prefetch can also be used up by queues on other nodes, and too much can be
-    waiting for sockets. The subscription is then *paused*, and the leader takes back what is on
+    waiting for sockets. The consumer is then *paused*, and the leader takes back what is on
     its way, for other consumers to have.
     """
 
@@ -58,8 +58,7 @@ class RemoteConsumer(Job):
             self.consumer.deliver(delivery)
             passed += 1
         if passed:
-            queue = self._remote.queue
-            queue.last_served, queue.last_served_ms = self.consumer, queue.scheduler.now_ms
+            self.consumer.served_ms = self._remote.queue.scheduler.now_ms
             self._remote.send([PASSED, self._remote.number, self.number, passed])
         is_limited = self.limits[2] > 0 and self.consumer.is_at_shared_limit()
         if self.inbox and (is_limited or peer.inbox_bytes > MAX_DELIVERY_BYTES):
@@ -91,115 +90,113 @@ def _limits_of(consumer: Consumer) -> tuple[int, int, int]:
     return consumer.prefetch, channel, shared
 
 
-class RemoteQueue:
-    def __init__(self, queue: ClusterQueue, peer: Peer) -> None:
-        self.queue = queue
+class RemoteQueue(Backend):
+    def __init__(self, queue: Queue, queue_id: str, peer: Peer) -> None:
+        super().__init__(queue)
         self.peer = peer
         self.number = peer.next_number()
         self.is_attached = False
-        self._unanswered: deque[tuple[Message, Summary, bool, Future]] = deque()
-        self._subscriptions: dict[Consumer, RemoteConsumer] = {}
+        self._unanswered: deque[Unanswered] = deque()
+        self._remote_consumers: dict[Consumer, RemoteConsumer] = {}
         self._by_number: dict[int, RemoteConsumer] = {}
         peer.remotes[self.number] = self
-        self.send([ATTACH, self.number, queue.id])
+        self.send([ATTACH, self.number, queue_id])
 
     def send(self, message: list[Any]) -> None:
         self.peer.send(message, SETTLE_BYTES)
 
-    def on_attached(self) -> None:
-        self.is_attached = True
-        self.queue.trouble = None
-        for consumer in self.queue.consumers.all:
-            self.subscribe(consumer)
-        self.queue.unpark()
-
-    def close(self, can_repeat: bool) -> None:
-        """With `can_repeat`, the publishes with no answer yet are known not to have arrived."""
-        queue = self.queue
+    def close(self) -> list[Unanswered]:
+        self.is_closed = True
         self.send([DETACH, self.number])
         del self.peer.remotes[self.number]
-        queue.remote = None
-        for subscription in self._by_number.values():
-            subscription.empty_inbox()
-        self._subscriptions.clear()
-        if can_repeat:
-            queue.repark(list(self._unanswered))
-        else:
-            self.on_receipt(FAILED, len(self._unanswered))
-        if self.is_attached:
-            queue.begin_term()
+        for remote_consumer in self._by_number.values():
+            remote_consumer.empty_inbox()
+        self._remote_consumers.clear()
+        return list(self._unanswered)
 
-    def publish(self, message: Message, summary: Summary, insists: bool) -> Future:
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
         future = Future()
-        self._unanswered.append((message, summary, insists, future))
+        self._unanswered.append((message, summary, past_limit, future))
         address, header, body, notes = message.address, message.header, message.body, message.notes
-        fields = [PUBLISH, self.number, address, header, body, notes, insists, summary.may_repeat]
+        fields = [
+            PUBLISH,
+            self.number,
+            address,
+            header,
+            body,
+            notes,
+            past_limit,
+            summary.may_repeat,
+        ]
         self.peer.send(fields, message.memory_bytes)
-        return future
+        return Receipt(ACCEPTED, future)
 
     def on_receipt(self, verdict: int, count: int) -> None:
         for _ in range(count):
             self._unanswered.popleft()[3].resolve(verdict)
 
     def request(self, name: str, arguments: list[Any]) -> Future:
-        future = self.peer.call([REQUEST, self.number], [name, arguments])
-        return future.then(self._pulled) if name == "pull" else future
+        return self.peer.call([REQUEST, self.number], [name, arguments])
 
-    def _pulled(self, value: list[Any]) -> Future:
-        if self.queue.remote is not self:  # the next leader has that message ready again
+    def move_in(self, message: Message) -> Future:
+        return self.request(
+            "move_in", [message.address, message.header, message.body, message.notes]
+        )
+
+    def redeclare(self) -> Future:
+        return self.request("redeclare", [])
+
+    def purge(self) -> Future:
+        return self.request("purge", [])
+
+    def delete(self, if_unused: bool, if_empty: bool) -> Future:
+        return self.request("delete", [if_unused, if_empty])
+
+    def get(self) -> Future:
+        return self.request("get", []).then(self._got)
+
+    def _got(self, value: list[Any]) -> Future:
+        if self.is_closed:  # the next leader has that message ready again
             raise LOST
         return resolved((None if value[0] is None else self._delivery(value[0]), value[1]))
 
     def _delivery(self, fields: list[Any]) -> Delivery:
         """From seq, redelivered, address, header and body."""
         message = Message(fields[2], fields[3], fields[4], 0)
-        return Delivery(self.queue, fields[0], message, fields[1])
+        return Delivery(self, fields[0], message, fields[1])
 
     def barrier(self) -> Future:
         future, call = Future(), self.request("barrier", [])
         call.when_ready(lambda: future.resolve(call.value if call.error is None else FAILED))
         return future
 
-    def subscribe(self, consumer: Consumer) -> None:
-        subscription = RemoteConsumer(self, self.peer.next_number(), consumer)
-        self._subscriptions[consumer] = self._by_number[subscription.number] = subscription
+    def subscribe(self, consumer: Consumer) -> Future:
+        remote_consumer = RemoteConsumer(self, self.peer.next_number(), consumer)
+        self._remote_consumers[consumer] = self._by_number[remote_consumer.number] = remote_consumer
         terms = [consumer.tag, consumer.no_ack, consumer.exclusive, consumer.arguments.encoded]
-        served_ms = self.queue.last_served_ms if consumer is self.queue.last_served else 0
-        arguments = [subscription.number, terms, subscription.limits, served_ms]
-        call = self.request("subscribe", arguments)
-        call.when_ready(partial(self._on_subscribed, consumer, call))
-
-    def _on_subscribed(self, consumer: Consumer, call: Future) -> None:
-        if self.queue.remote is not self:
-            return
-        if call.error is None:
-            self.wake(consumer)
-            if consumer in self.queue.joining:
-                self.queue.joining.pop(consumer).resolve()
-        elif call.error is not LOST:  # else the next leader is asked
-            self.unsubscribe(consumer)
-            self.queue.refuse(consumer, call.error)
+        arguments = [remote_consumer.number, terms, remote_consumer.limits, consumer.served_ms]
+        return self.request("subscribe", arguments)
 
     def unsubscribe(self, consumer: Consumer) -> None:
-        subscription = self._subscriptions.pop(consumer, None)
-        if subscription is not None:
-            del self._by_number[subscription.number]
-            subscription.empty_inbox()
-            self.send([CANCEL, self.number, subscription.number])
+        remote_consumer = self._remote_consumers.pop(consumer, None)
+        if remote_consumer is not None:
+            del self._by_number[remote_consumer.number]
+            remote_consumer.empty_inbox()
+            self.send([CANCEL, self.number, remote_consumer.number])
 
     def wake(self, consumer: Consumer) -> None:
-        subscription = self._subscriptions.get(consumer)
-        if subscription is not None:
-            subscription.wake()
+        remote_consumer = self._remote_consumers.get(consumer)
+        if remote_consumer is not None:
+            remote_consumer.wake()
 
     def on_deliver(self, message: list[Any]) -> None:
-        subscription = self._by_number.get(message[2])
-        if subscription is not None and not subscription.is_pausing:
+        remote_consumer = self._by_number.get(message[2])
+        if remote_consumer is not None and not remote_consumer.is_pausing:
             delivery = self._delivery(message[3:])
-            delivery.consumer = subscription.consumer
-            subscription.inbox.append(delivery)
+            delivery.consumer = remote_consumer.consumer
+            remote_consumer.inbox.append(delivery)
             self.peer.inbox_bytes += delivery.body_bytes
-            self.queue.scheduler.soon(subscription)
+            self.queue.scheduler.soon(remote_consumer)
 
-    def settle(self, seq: int, how: int) -> None:
-        self.send([SETTLE, self.number, seq, how])
+    def settle(self, delivery: Delivery, how: int) -> None:
+        self.send([SETTLE, self.number, delivery.seq, how])

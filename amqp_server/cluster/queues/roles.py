@@ -9,11 +9,12 @@ from __future__ import annotations
 import logging
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, cast
 
 import msgpack
 
 from amqp_server.broker.broker import Broker
+from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster import placement as placing
@@ -29,7 +30,6 @@ from amqp_server.cluster.recovery.cluster_state import QUEUE_KINDS, merged_key
 from amqp_server.cluster.replication.copies import Copy
 from amqp_server.cluster.replication.replication import Surroundings
 from amqp_server.runtime.scheduler import Callback, Timer
-from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.cluster.membership.members import Membership
@@ -75,17 +75,8 @@ class Roles:
 
     # Queues and copies
 
-    def new_queue(
-        self,
-        vhost: VirtualHost,
-        name: str,
-        queue_type: str,
-        durable: bool,
-        auto_delete: bool,
-        arguments: Table,
-    ) -> ClusterQueue:
-        shape = queue_type, durable, auto_delete, arguments
-        queue = ClusterQueue(self, vhost, name, *shape, *self._new_identity())
+    def new_queue(self, vhost: VirtualHost, definition: QueueDefinition) -> ClusterQueue:
+        queue = ClusterQueue(self, vhost, definition, *self._new_identity())
         queue.is_new = True
         return queue
 
@@ -104,8 +95,8 @@ class Roles:
     def delete_delays(self, vhost: str, name: str) -> None:
         queue = self.delays.pop((vhost, name), None)
         if queue is not None:
-            self._broker.catalog.undefine(queue.storage_key())
-            queue.destroy()
+            self._broker.catalog.undefine(queue.key())
+            queue.on_deleted()
 
     def has_exchange(self, vhost: str, name: str) -> bool:
         return vhost in self._broker.vhosts and name in self._broker.vhosts[vhost].exchanges
@@ -147,15 +138,15 @@ class Roles:
     def on_deleted(self, queue: ClusterQueue) -> None:
         self.queues.pop(queue.id, None)
         self.mirrors.stop(queue.id)
-        if queue.leading is not None and queue.leading.machine.proposal is not None:
-            self._unsettled[queue.id] = queue.leading.machine.proposal
+        leader = queue.failover.leader
+        if leader is not None and leader.machine.proposal is not None:
+            self._unsettled[queue.id] = leader.machine.proposal
         self._step_back(queue)
 
     def _step_back(self, queue: ClusterQueue) -> None:
-        if queue.leading is not None:
-            queue.leading.stop()
-        if queue.remote is not None:
-            queue.remote.close(queue.is_deleted)
+        if queue.failover.leader is not None:
+            queue.failover.leader.close()
+        queue.failover.detach(queue.is_deleted)
 
     def copy_of(self, queue: ClusterQueue) -> Copy:
         copy = self.copies.get(queue.id)
@@ -208,41 +199,38 @@ class Roles:
             self.copies[queue.id].save_seen()
         if placement.epoch != before.epoch:
             self.mirrors.on_new_epoch(queue.id)
-        if queue.leading is not None and placement.epoch == before.epoch:
-            queue.leading.machine.on_placement(placement)
-        elif queue.leading is not None:
-            is_damaged = queue.leading.is_damaged
-            queue.leading.stop()
-            if is_damaged and self.members.me.disk not in placement.in_sync:
-                self.drop_copy(queue.id)  # to be made afresh
-        elif queue.remote is not None and placement.epoch != before.epoch:
-            self._leave_old_leader(queue)
+        leader, remote = queue.failover.leader, queue.failover.remote
+        if leader is not None and placement.epoch == before.epoch:
+            leader.machine.on_placement(placement)
+        elif leader is not None:
+            leader.on_replaced(placement)
+        elif remote is not None and placement.epoch != before.epoch:
+            # An old leader that is still there says what became of our publishes, once it knows.
+            remote.peer.send([PLACEMENT, queue.id, placement], 0)
+            if remote.peer.disk not in self.members.live:
+                queue.failover.detach(False)
         self.review_soon(queue)
 
-    def _leave_old_leader(self, queue: ClusterQueue) -> None:
-        """One that is still there says what became of our publishes, once it knows."""
-        remote = queue.remote
-        assert remote is not None
-        remote.peer.send([PLACEMENT, queue.id, queue.placement], 0)
-        if remote.peer.disk not in self.members.live:
-            remote.close(False)
+    def on_attached(self, remote: RemoteQueue) -> None:
+        cast(ClusterQueue, remote.queue).failover.on_attached(remote)
 
     def on_detached(self, remote: RemoteQueue, can_repeat: bool) -> None:
-        remote.close(can_repeat)
+        queue = cast(ClusterQueue, remote.queue)
+        queue.failover.detach(can_repeat)
         if remote.is_attached:
-            self.review_soon(remote.queue)
+            self.review_soon(queue)
         else:  # that node doesn't know yet that it leads
-            Timer(self._broker.scheduler, lambda: self.review_soon(remote.queue)).set_after(10)
+            Timer(self._broker.scheduler, lambda: self.review_soon(queue)).set_after(10)
 
     def on_link_lost(self, peer: Peer) -> None:
         for remote in list(peer.remotes.values()):
-            remote.close(False)
+            cast(ClusterQueue, remote.queue).failover.detach(False)
         for host in list(peer.hosts.values()):
             host.close()
         self.mirrors.on_link_lost(peer)
         for queue in self.queues.values():
-            if queue.leading is not None:
-                queue.leading.machine.on_link_lost(peer.disk)
+            if queue.failover.leader is not None:
+                queue.failover.leader.machine.on_link_lost(peer.disk)
         self.review_all()
 
     def review_all(self) -> None:
@@ -256,9 +244,9 @@ class Roles:
     def tick(self) -> None:
         watched, self.watched = self.watched, {}
         for queue in watched:
-            queue.waited_ticks += 1
-            if queue.leading is not None:
-                queue.leading.tick()
+            queue.failover.waited_ticks += 1
+            if queue.failover.leader is not None:
+                queue.failover.leader.tick()
             self.review_soon(queue)
         self._ticks += 1
         if self.is_open:
@@ -300,12 +288,15 @@ class Roles:
                 self._review(queue)
 
     def _review(self, queue: ClusterQueue) -> None:
-        me, placement, leading = self.members.me, queue.placement, queue.leading
+        me, placement, leading = self.members.me, queue.placement, queue.failover.leader
         if leading is not None:
             self._review_leader(queue, leading)
         elif placing.may_lead(placement, me, queue.durable):
             # A leader that hands over first says what became of our publishes.
-            if queue.remote is None or queue.remote.peer.disk not in self.members.live:
+            if (
+                queue.failover.remote is None
+                or queue.failover.remote.peer.disk not in self.members.live
+            ):
                 self._lead(queue)
         else:
             self._review_other(queue)
@@ -315,7 +306,7 @@ class Roles:
         self._step_back(queue)
         self.mirrors.stop(queue.id)
         is_taking_over = placement.epoch > 0 and placement.in_sync[me.disk] == me.incarnation
-        leading = LeaderQueue(self, queue, self.copy_of(queue))
+        leading = queue.make_leader(self.copy_of(queue))
         unsettled = self._unsettled.pop(queue.id, None)
         if unsettled is not None and unsettled.revision >= placement.revision:
             leading.machine.proposal = unsettled
@@ -348,31 +339,35 @@ class Roles:
         me, usable = self.members.me, self._usable_for(leading)
         holders = [*queue.placement.in_sync, *leading.machine.sessions]
         wanted = placing.wanted_disks(queue.rule(), queue.id, me.disk, holders, usable)
-        leader = me._replace(is_draining=True) if leading.is_damaged else me
+        leader = me._replace(is_draining=True) if leading.replicator.is_damaged else me
         return Surroundings(
             self.peers.incarnations,
             self.present(queue),
             wanted,
             placing.heirs(queue.id, leader, wanted, usable),
             [each.disk for each in usable if each.disk_state != WELL],
-            leading.is_damaged,
+            leading.replicator.is_damaged,
             me.disk_state == HUNG,
         )
 
     def heirs(self, queue: ClusterQueue) -> list[str]:
         """Who could take over a queue that this node should stop leading."""
-        return [] if queue.leading is None else self._surroundings(queue, queue.leading).heirs
+        return (
+            []
+            if queue.failover.leader is None
+            else self._surroundings(queue, queue.failover.leader).heirs
+        )
 
     def _review_leader(self, queue: ClusterQueue, leading: LeaderQueue) -> None:
         leading.review(self._surroundings(queue, leading))
         proposal = leading.machine.proposal
         if proposal is not None:
             self._propose(queue.id, proposal)
-        if leading.machine.is_leaving and queue.waited_ticks > _HANDOVER_TICKS:
-            queue.trouble = "its leader is being changed, and etcd does not answer"
-            queue.unpark()
+        if leading.machine.is_leaving and queue.failover.waited_ticks > _HANDOVER_TICKS:
+            queue.failover.trouble = "its leader is being changed, and etcd does not answer"
+            queue.failover.unpark()
         elif not leading.machine.is_leaving:
-            queue.trouble = None
+            queue.failover.trouble = None
         if leading.absent.nodes or not leading.machine.is_at_rest():
             self.watched[queue] = None
 
@@ -388,8 +383,8 @@ class Roles:
         leader = self.peers.linked.get(placement.leader)
         if leader is not None:
             self.mirrors.offer_spare(queue, leader)
-        if queue.remote is not None and queue.remote.is_attached:
-            queue.waited_ticks = 0
+        if queue.failover.remote is not None and queue.failover.remote.is_attached:
+            queue.failover.waited_ticks = 0
         else:
             self._seek_leader(queue, leader, rightful)
 
@@ -397,14 +392,24 @@ class Roles:
         placement = queue.placement
         is_there = leader is not None and self._may_lead(queue, leader)
         if rightful is None and not is_there:
-            queue.go_down(self._why_down(queue))
-        elif queue.waited_ticks > _PATIENCE_TICKS + TICKS_PER_S * self.members.longest_lease_s:
-            queue.go_down(f"its node {self.members.name_of(placement.leader)} can't be reached")
+            queue.failover.go_down(self._why_down(queue))
+        elif (
+            queue.failover.waited_ticks
+            > _PATIENCE_TICKS + TICKS_PER_S * self.members.longest_lease_s
+        ):
+            queue.failover.go_down(
+                f"its node {self.members.name_of(placement.leader)} can't be reached"
+            )
         elif is_there or rightful != placement.leader:
-            queue.trouble = None
-        if leader is not None and is_there and queue.remote is None and queue.needs_leader():
-            queue.remote = RemoteQueue(queue, leader)
-        if queue.needs_leader() or (not is_there and not queue.is_down()):
+            queue.failover.trouble = None
+        if (
+            leader is not None
+            and is_there
+            and queue.failover.remote is None
+            and queue.failover.needs_leader()
+        ):
+            queue.failover.remote = RemoteQueue(queue, queue.id, leader)
+        if queue.failover.needs_leader() or (not is_there and not queue.is_down()):
             self.watched[queue] = None
 
     def _may_lead(self, queue: ClusterQueue, peer: Peer) -> bool:

@@ -8,13 +8,15 @@ import logging
 
 import msgpack
 
+from amqp_server.broker.definitions import QueueDefinition, encode_vhost, vhost_key
+from amqp_server.broker.queues.types import DEFAULT_TYPE
 from amqp_server.broker.salvage import LOST_AND_FOUND
 from amqp_server.cluster.placement import Placement
+from amqp_server.cluster.queues.queue import shared_form
 from amqp_server.cluster.queues.roles import Roles
 from amqp_server.cluster.replication.copies import MESSAGES, WAITING, Copy
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.store import Store
-from amqp_server.wire.tables import NO_ARGUMENTS
 
 log = logging.getLogger(__name__)
 
@@ -44,23 +46,12 @@ class LostAndFound:
         me = self._roles.members.me
         wanted: dict[bytes, dict[str, object]] = {}
         for backlog in [backlog for _, backlog in self._backlogs if backlog.ready]:
-            wanted[msgpack.packb(["vhost", LOST_AND_FOUND])] = {
-                "description": "",
-                "tags": [],
-                "default_queue_type": "classic",
-                "limits": {},
-            }
-            wanted[msgpack.packb(["queue", LOST_AND_FOUND, self._name(backlog)])] = {
-                "id": self._id(backlog),
-                "home": Placement(0, 0, me.disk, {me.disk: me.incarnation}),
-                "type": "classic",
-                "durable": True,
-                "auto_delete": False,
-                "arguments": NO_ARGUMENTS.encoded,
-                "creator": "",
-                "terms": None,
-                "owner": None,
-            }
+            wanted[msgpack.packb(vhost_key(LOST_AND_FOUND))] = encode_vhost(
+                "", [], DEFAULT_TYPE, {}
+            )
+            queue = QueueDefinition(LOST_AND_FOUND, self._name(backlog), DEFAULT_TYPE)
+            home = Placement(0, 0, me.disk, {me.disk: me.incarnation})
+            wanted[msgpack.packb(queue.key())] = shared_form(queue, self._id(backlog), home)
         return {key: msgpack.packb(value) for key, value in wanted.items() if key not in existing}
 
     def hand_over(self) -> None:

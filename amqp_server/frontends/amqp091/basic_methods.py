@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from pamqp.commands import Basic
 
+from amqp_server.broker.arguments import check_consumer_values
 from amqp_server.broker.open_subscription import asks_for_subscription, open_subscription
-from amqp_server.broker.queues.arguments import check_consumer_values
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import RETURN, Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.broker.topology import random_name
@@ -54,7 +54,7 @@ def consume(
         raise not_allowed(f"attempt to reuse consumer tag '{tag}'")
     reply = None if nowait else encode_method(Basic.ConsumeOk, tag)
     check_consumer_values(arguments.values, session.vhost.describe("queue", name))
-    session.broker.quota.admit(session, "consumer", tag, arguments)
+    session.admit("consumer", tag, arguments)
 
     def start(queue: Queue) -> None:
         consumer = ChannelConsumer(channel, queue, tag, no_ack, exclusive, arguments)
@@ -74,7 +74,7 @@ def _announce(consumer: ChannelConsumer, reply: bytes | None) -> None:
         raise not_found(f"{consumer.queue.describe()} has just been deleted, or is down")
     consumer.channel.reply(reply)
     consumer.is_announced = True
-    consumer.queue.consumers.wake(consumer)
+    consumer.queue.wake(consumer)
 
 
 def _consume_replies(channel: Channel, tag: str, no_ack: bool, reply: bytes | None) -> None:
@@ -97,13 +97,15 @@ def get(channel: Channel, name: str, no_ack: bool) -> None:
 
 
 def _pull(channel: Channel, queue: Queue, no_ack: bool) -> None:
-    channel.wait_for(queue.pull(), lambda got: _send_got(channel, queue, no_ack, *got), _give_back)
+    channel.wait_for(
+        queue.backend.get(), lambda got: _send_got(channel, queue, no_ack, *got), _give_back
+    )
 
 
 def _give_back(got: tuple[Delivery | None, int]) -> None:
     delivery = got[0]
     if delivery is not None:
-        delivery.queue.requeue(delivery)
+        delivery.settle(RETURN)
 
 
 def _send_got(
@@ -113,7 +115,7 @@ def _send_got(
         _pull(channel, queue, no_ack)
         return
     if delivery is None:
-        for counters in queue.counters, channel.counters, queue.vhost.counters:
+        for counters in queue.counters, channel.counters, channel.session.vhost.counters:
             counters.get_empty += 1
         channel.send(encode_method(Basic.GetEmpty))
         return

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 from pamqp import commands
 
-from amqp_server.broker.queues.consumers import Consumer, Delivery
+from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.session import Session
 from amqp_server.frontends.amqp091.channel_state import (
     BLOCK,

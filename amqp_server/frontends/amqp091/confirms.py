@@ -11,8 +11,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from amqp_server.broker.routing.destination import PENDING
-from amqp_server.broker.routing.receipts import Receipts
+from amqp_server.broker.routing.receipts import Receipt, Receipts
 from amqp_server.persistence.message import Message
 from amqp_server.wire.frames import ACK, NACK
 
@@ -35,10 +34,10 @@ class Confirms(Receipts):
     def unconfirmed(self) -> int:
         return self.unreported() if self.is_on else 0
 
-    def note(self, outcome: int, message: Message) -> None:
-        size_bytes = message.memory_bytes if outcome & PENDING else 0
+    def note(self, receipt: Receipt, message: Message) -> None:
+        size_bytes = 0 if receipt.pending is None else message.memory_bytes
         self._channel.connection.flow.pending_bytes += size_bytes
-        self.add(outcome, size_bytes)
+        self.add(receipt, size_bytes)
 
     def report(self, verdict: int, count: int, size_bytes: int) -> None:
         channel = self._channel

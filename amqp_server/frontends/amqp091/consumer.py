@@ -6,7 +6,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from amqp_server.broker.queues.consumers import Consumer, Delivery
+from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import ack_timeout_ms
 from amqp_server.runtime.scheduler import Job
@@ -97,4 +98,4 @@ class Stalled(Job):
             consumers = sorted(self._consumers, key=_served_at)
             self._consumers.clear()
             for consumer in consumers:
-                consumer.queue.consumers.wake(consumer)
+                consumer.queue.wake(consumer)

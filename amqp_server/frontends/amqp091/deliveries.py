@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Final
 
 from pamqp import commands
 
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, FAIL, RETURN, Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.frontends.amqp091.consumer import ChannelConsumer, Stalled
@@ -25,22 +25,7 @@ from amqp_server.wire.methods import encode_method
 if TYPE_CHECKING:
     from amqp_server.frontends.amqp091.channel import Channel
 
-ACKNOWLEDGE: Final = 0
-RETURN: Final = 1  # requeued by a nack or a recover
-FAIL: Final = 2  # requeued by a reject, or by the end of its channel
-DISCARD: Final = 3
 _PRUNE_EVERY: Final = 256
-
-
-def apply_settlement(delivery: Delivery, how: int) -> None:
-    queue = delivery.queue
-    if how == ACKNOWLEDGE:
-        queue.ack(delivery)
-        queue.counters.ack += 1
-    elif how == DISCARD:
-        queue.reject(delivery)
-    else:
-        queue.requeue(delivery, how == FAIL)
 
 
 class Deliveries:
@@ -72,7 +57,7 @@ class Deliveries:
         for consumer in self.consumers.values():
             if reaches_running and not shared and not consumer.no_ack:
                 consumer.prefetch = count
-            consumer.queue.consumers.wake(consumer)
+            consumer.queue.wake(consumer)
 
     def start(self, consumer: ChannelConsumer) -> Future:
         future = consumer.queue.subscribe(consumer)
@@ -104,7 +89,7 @@ class Deliveries:
     def barriers(self) -> list[Future]:
         """Each is ready once other nodes know of the settlements and cancels so far."""
         touched, self._touched = self._touched, set()
-        futures, refusals = [queue.barrier() for queue in touched], self._refusals
+        futures, refusals = [queue.backend.barrier() for queue in touched], self._refusals
         if refusals is not None and not refusals.done.is_ready:
             futures.append(refusals.done.then(lambda _: all_of(self.barriers())))
         return futures
@@ -149,7 +134,7 @@ class Deliveries:
         self._channel.counters.count_delivery(pulled, no_ack, redelivered)
         self._vhost_counters.count_delivery(pulled, no_ack, redelivered)
         if no_ack:
-            queue.ack(delivery)
+            delivery.settle(ACKNOWLEDGE)
             return self.unacked.add(None)
         if consumer is not None:
             consumer.unacked += 1
@@ -202,8 +187,9 @@ class Deliveries:
     def settle(self, delivery: Delivery, how: int) -> None:
         queue, consumer = delivery.queue, delivery.consumer
         self._touch(queue)
-        apply_settlement(delivery, how)
+        delivery.settle(how)
         if how == ACKNOWLEDGE:
+            queue.counters.ack += 1
             self._channel.counters.ack += 1
             self._vhost_counters.ack += 1
         if isinstance(consumer, ChannelConsumer):
@@ -213,7 +199,7 @@ class Deliveries:
                 self.stalled.add(consumer)  # the room is for whichever consumer's turn it is
                 self._channel.scheduler.soon(self.stalled)
             else:
-                queue.consumers.wake(consumer)
+                queue.wake(consumer)
 
     def _check_timeouts(self) -> None:
         first_ms, timeout_ms = NEVER, 0

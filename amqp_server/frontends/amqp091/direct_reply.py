@@ -4,10 +4,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
-from amqp_server.broker.routing.destination import ACCEPTED, REFUSED, Destination
-from amqp_server.broker.routing.routes import REPLY_PREFIX
+from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, REFUSED, Receipt
+from amqp_server.broker.routing.routes import MAX_UNSENT_REPLY_BYTES, REPLY_PREFIX
 from amqp_server.broker.topology import random_name
 from amqp_server.persistence.message import Message
 from amqp_server.wire.properties import Summary
@@ -15,13 +16,11 @@ from amqp_server.wire.properties import Summary
 if TYPE_CHECKING:
     from amqp_server.frontends.amqp091.channel import Channel
 
-MAX_UNSENT_BYTES: Final = 64 * 1024 * 1024
-
 
 class ReplyConsumer(Destination):
     def __init__(self, channel: Channel, tag: str) -> None:
-        prefix = REPLY_PREFIX.decode() + channel.session.broker.catalog.reply_mark
-        super().__init__("reply", random_name(prefix), False)
+        prefix = REPLY_PREFIX.decode() + channel.session.broker.other_nodes.reply_mark
+        super().__init__("reply", channel.session.vhost.name, random_name(prefix), False)
         self.tag = tag
         self._channel = channel
         self._is_stopped = False
@@ -34,15 +33,15 @@ class ReplyConsumer(Destination):
         del self._channel.session.vhost.routing.addressable[self.name.encode()]
         self._channel.session.broker.version += 1
 
-    def would_refuse(self, message: Message) -> bool:
+    def make_room(self, message: Message) -> bool:
         """A requester that doesn't read has no queue in which replies could wait."""
-        return self._channel.output.size_bytes > MAX_UNSENT_BYTES
+        return self._channel.output.size_bytes <= MAX_UNSENT_REPLY_BYTES
 
-    def publish(self, message: Message, summary: Summary) -> int:
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
         if self._is_stopped:
-            return ACCEPTED
-        if self.would_refuse(message):
-            return REFUSED
+            return FINAL[ACCEPTED]
+        if not self.make_room(message):
+            return FINAL[REFUSED]
         channel = self._channel
         tag = channel.deliveries.unacked.add(None)
         channel.output.deliver(channel.number, self.tag.encode(), tag, False, message.address)
@@ -51,4 +50,4 @@ class ReplyConsumer(Destination):
         channel.connection.touch()
         channel.counters.count_delivery(False, True, False)
         channel.session.vhost.counters.count_delivery(False, True, False)
-        return ACCEPTED
+        return FINAL[ACCEPTED]

@@ -6,9 +6,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
-from amqp_server.broker.publisher import Publisher
-from amqp_server.broker.routing.destination import FAILED, PENDING, REFUSED, STORED
-from amqp_server.broker.routing.routes import publish_to
+from amqp_server.broker.routing.publisher import Publisher
+from amqp_server.broker.routing.receipts import NOT_SENT, STORED
 from amqp_server.frontends.amqp091.confirms import Confirms
 from amqp_server.persistence.message import Message
 from amqp_server.wire.errors import FatalError, not_implemented, precondition_failed, unexpected
@@ -46,11 +45,10 @@ class PartialBody:
 
 class Publishing:
     def __init__(self, channel: Channel) -> None:
-        self.publisher: Publisher = Publisher(channel.session, channel.counters)
+        self.publisher: Publisher = channel.session.open_publisher(channel.counters)
         self.confirms = Confirms(channel)
         self.expects_content = False
         self._channel = channel
-        self._catalog = channel.session.broker.catalog
         self._max_body_bytes = channel.session.broker.max_message_bytes
         self._address = b""
         self._mandatory = False
@@ -125,26 +123,20 @@ class Publishing:
         self.forget_content()
         channel = self._channel
         message = self.publisher.admit(self._address, self._header, body, summary)
-        if self.confirms.is_on and channel.session.broker.forced_nacks:
-            channel.session.broker.forced_nacks -= 1
-            self.confirms.note(REFUSED, message)
-            return
-        if self.confirms.is_on and not self._catalog.is_current():
-            self.confirms.note(FAILED, message)
-            return
-        destinations = self.publisher.route(message, self._mandatory)
         if channel.transaction is not None:
+            destinations = self.publisher.route(message, self._mandatory)
             channel.transaction.publish(message, summary, destinations, self._mandatory)
             return
-        if self._mandatory and not destinations:
+        receipt = self.publisher.publish(message, summary, self._mandatory, self.confirms.is_on)
+        fan_out = len(self.publisher.destinations)
+        if self._mandatory and not fan_out and receipt is not NOT_SENT:
             self.send_back(message)
-        if len(destinations) > _FEW_QUEUES:
-            channel.spend(len(destinations))
-        outcome = self._catalog.unless_undone(publish_to(destinations, message, summary))
-        if outcome & STORED:
+        if fan_out > _FEW_QUEUES:
+            channel.spend(fan_out)
+        if receipt.outcome & STORED:
             channel.connection.flow.stored_position = channel.scheduler.journal.records.number
-        if self.confirms.is_on or outcome & PENDING:
-            self.confirms.note(outcome, message)
+        if self.confirms.is_on or receipt.pending is not None:
+            self.confirms.note(receipt, message)
 
     def send_back(self, message: Message) -> None:
         channel = self._channel

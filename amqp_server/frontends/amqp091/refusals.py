@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import Delivery
 from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import CHORE_MESSAGES, Scheduler, Timer
 

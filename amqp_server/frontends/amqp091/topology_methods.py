@@ -108,7 +108,7 @@ def declare_queue(
 
     def report(queue: queues.Queue) -> None:
         channel.last_queue = queue.name
-        _reply_with(channel, queue.status(), nowait, Queue.DeclareOk, queue.name)
+        _reply_with(channel, queue.backend.redeclare(), nowait, Queue.DeclareOk, queue.name)
 
     channel.wait_for(channel.unless_nowait(channel.change(declare), nowait), report)
 
@@ -144,7 +144,7 @@ def unbind_queue(channel: Channel, name: str, exchange: str, key: str, arguments
 
 def purge_queue(channel: Channel, name: str, nowait: bool) -> None:
     queue = channel.session.queue(queue_name(channel, name), "read")
-    _reply_with(channel, queue.empty(), nowait, Queue.PurgeOk)
+    _reply_with(channel, queue.backend.purge(), nowait, Queue.PurgeOk)
 
 
 def delete_queue(
@@ -152,7 +152,9 @@ def delete_queue(
 ) -> None:
     queue = topology.deletable_queue(channel.session, queue_name(channel, name))
     channel.deliveries.hold_cancels()
-    removed = channel.change(lambda: 0) if queue is None else queue.remove(if_unused, if_empty)
+    removed = (
+        channel.change(lambda: 0) if queue is None else queue.backend.delete(if_unused, if_empty)
+    )
 
     def report(count: int) -> None:
         channel.reply(_payload(nowait, Queue.DeleteOk, count))

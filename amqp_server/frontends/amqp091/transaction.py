@@ -12,9 +12,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from amqp_server.broker.queues.consumers import Delivery
-from amqp_server.broker.routing.destination import ACCEPTED, FAILED, PENDING, REFUSED, Destination
-from amqp_server.broker.routing.routes import publish_to
+from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.receipts import (
+    ACCEPTED,
+    FAILED,
+    NOT_SENT,
+    REFUSED,
+    combined,
+    when_safe,
+)
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import all_of
 from amqp_server.wire.errors import precondition_failed
@@ -54,23 +61,24 @@ class Transaction:
 
     def commit(self, then: Callable[[object], None]) -> None:
         """As in RabbitMQ, a queue that refuses a publish fails the commit, and the rest stands."""
-        channel, catalog = self._channel, self._channel.session.broker.catalog
-        _check(FAILED if self._is_stale() or not catalog.is_current() else ACCEPTED)
-        outcome = catalog.unless_undone(ACCEPTED)
+        channel, vhost = self._channel, self._channel.session.vhost
+        _check(FAILED if self._is_stale() else ACCEPTED)
+        receipts = []
         for message, summary, destinations, mandatory in self.publishes:
-            if mandatory and not destinations:
+            receipts.append(vhost.routing.publish(destinations, message, summary, True))
+            if mandatory and not destinations and receipts[-1] is not NOT_SENT:
                 channel.publishing.send_back(message)
-            outcome |= publish_to(destinations, message, summary)
-        if outcome & PENDING or any(each.queue.is_spread() for each, _ in self.settlements):
-            channel.wait_for(catalog.safe(outcome), lambda final: self._settle(final, then))
+        receipt = combined(receipts)
+        if receipt.pending or any(each.queue.is_spread() for each, _ in self.settlements):
+            safe = when_safe(receipt, vhost.catalog)
+            channel.wait_for(safe, lambda final: self._settle(final, then))
         else:
-            self._settle(outcome, then)
+            self._settle(receipt.outcome, then)
 
     def _is_stale(self) -> bool:
         """Whether a message that it settles has been made ready again by a change of leader."""
         return any(
-            each.term != each.queue.term and not each.queue.is_deleted
-            for each, _ in self.settlements
+            each.source.is_closed and not each.queue.is_deleted for each, _ in self.settlements
         )
 
     def _settle(self, outcome: int, then: Callable[[object], None]) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import Delivery
 from amqp_server.wire.errors import precondition_failed
 
 _MIN_WINDOW: Final = 64

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 from starlette.responses import Response
 
 from amqp_server.broker import topology
+from amqp_server.broker.definitions import ExchangeDefinition
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.exchange import Exchange
@@ -40,7 +41,8 @@ def _properties_key(binding: Binding) -> str:
 def _view(binding: Binding | Queue) -> Json:
     """A queue stands for its binding to the default exchange."""
     if isinstance(binding, Queue):
-        binding = Binding(binding.vhost.exchanges[""], binding, binding.name, NO_ARGUMENTS)
+        default = Exchange(ExchangeDefinition(binding.vhost_name, "", "direct"))
+        binding = Binding(default, binding, binding.name, NO_ARGUMENTS)
     return binding_json(binding) | {"properties_key": _properties_key(binding)}
 
 
@@ -50,8 +52,12 @@ async def _list(call: Call, bindings: list[Binding | Queue]) -> Response:
     )
 
 
-def _outbound(exchange: Exchange) -> list[Binding | Queue]:
-    return [*exchange.bindings.values()] if exchange.name else [*in_order(exchange.vhost.queues)]
+def _outbound(call: Call, exchange: Exchange) -> list[Binding | Queue]:
+    return (
+        [*exchange.bindings.values()]
+        if exchange.name
+        else [*in_order(call.broker.vhosts[exchange.vhost_name].queues)]
+    )
 
 
 def _inbound(destination: Destination) -> list[Binding | Queue]:
@@ -81,12 +87,12 @@ def _named_binding(call: Call) -> Binding:
 @routes.get("bindings", "bindings/{vhost}")
 async def list_bindings(call: Call) -> Response:
     exchanges = [each for vhost in call.vhosts() for each in in_order(vhost.exchanges)]
-    return await _list(call, [binding for each in exchanges for binding in _outbound(each)])
+    return await _list(call, [binding for each in exchanges for binding in _outbound(call, each)])
 
 
 @routes.get("exchanges/{vhost}/{exchange}/bindings/source")
 async def list_outbound(call: Call) -> Response:
-    return await _list(call, _outbound(named_exchange(call)))
+    return await _list(call, _outbound(call, named_exchange(call)))
 
 
 @routes.get("queues/{vhost}/{queue}/bindings", "exchanges/{vhost}/{exchange}/bindings/destination")

@@ -36,7 +36,7 @@ async def _find_node(call: Call) -> "Peer | None":
 
 
 def _in_order(queues: "list[ClusterQueue]") -> "list[ClusterQueue]":
-    return sorted(queues, key=lambda queue: (queue.vhost.name, queue.name))
+    return sorted(queues, key=lambda queue: (queue.vhost_name, queue.name))
 
 
 def _named(queues: "list[ClusterQueue]") -> list[Json]:

@@ -8,7 +8,7 @@ from amqp_server.broker import topology
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.management.api.answers import encode, in_order, listing, paced
 from amqp_server.management.api.call import Call, Routes, find, stored
-from amqp_server.management.api.leaders import copies_view, is_led_here
+from amqp_server.management.api.leaders import copies_view, delay_queue, is_led_here
 from amqp_server.management.api.peers import ask_others, cluster_of, gather, shared, summed
 from amqp_server.management.api.views import exchange_figures, exchange_view
 from amqp_server.management.definitions.fields import Json
@@ -32,7 +32,7 @@ def _selected(call: Call) -> list[Exchange]:
 
 
 def _key(exchange: Exchange) -> str:
-    return encode([exchange.vhost.name, exchange.name])
+    return encode([exchange.vhost_name, exchange.name])
 
 
 @shared("exchanges figures")
@@ -44,7 +44,7 @@ async def _figures(call: Call, _: None) -> Json:
 @shared("exchanges copies_led")
 async def _copies_led(call: Call, _: None) -> Json:
     """Where a delayed exchange's messages are, which only their leader knows."""
-    queues = [(each, call.broker.catalog.delay_queue(each)) for each in _selected(call)]
+    queues = [(each, delay_queue(each)) for each in _selected(call)]
     return {_key(each): copies_view(call.node, it) for each, it in queues if it and is_led_here(it)}
 
 
@@ -57,7 +57,7 @@ async def _describer(call: Call) -> Callable[[Exchange], Json]:
     def describe(exchange: Exchange) -> Json:
         far = [figures.get(_key(exchange), {}) for figures in others]
         view = exchange_view(exchange, summed([exchange_figures(call.rates, exchange), *far]))
-        if queue := call.broker.catalog.delay_queue(exchange):
+        if queue := delay_queue(exchange):
             placed = copies.get(_key(exchange)) or copies_view(call.node, queue)
             view["delays"] = {"state": "running"} | placed
         return view

@@ -4,8 +4,9 @@ import heapq
 
 from amqp_server.broker.inspect.explain import Hop, is_match, queues_reached, trace
 from amqp_server.broker.inspect.near_misses import Misses
-from amqp_server.broker.publisher import with_copies
 from amqp_server.broker.routing.destination import Binding, Destination
+from amqp_server.broker.routing.publisher import with_copies
+from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.answers import paced
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.routes.exchanges import named_exchange
@@ -30,7 +31,7 @@ def _binding_view(binding: Binding) -> Json:
     return _destination_view(binding.destination) | terms
 
 
-async def _matches(hop: Hop) -> list[Json]:
+async def _matches(vhost: VirtualHost, hop: Hop) -> list[Json]:
     """Each destination, with the first binding that leads the message there."""
     views = {destination: _destination_view(destination) for destination in hop.matched}
     unexplained = set(views)
@@ -44,19 +45,19 @@ async def _matches(hop: Hop) -> list[Json]:
     return list(views.values())
 
 
-async def _bindings(hop: Hop) -> list[Binding]:
+async def _bindings(vhost: VirtualHost, hop: Hop) -> list[Binding]:
     """Those of the default exchange are implied: every queue, by its name."""
     exchange = hop.exchange
     if exchange.name:
         return list(exchange.bindings.values())
-    queues = list(exchange.vhost.queues.values())
+    queues = list(vhost.queues.values())
     return await paced(queues, lambda queue: Binding(exchange, queue, queue.name, NO_ARGUMENTS))
 
 
-async def _misses(hop: Hop, key: str) -> list[Json]:
+async def _misses(vhost: VirtualHost, hop: Hop, key: str) -> list[Json]:
     headers = Properties(hop.message.header).get("headers")
     misses = Misses(hop.exchange.routing_type, key, headers if isinstance(headers, dict) else {})
-    bindings = await _bindings(hop)
+    bindings = await _bindings(vhost, hop)
     scores = await paced(bindings, lambda b: misses.nearness(b.routing_key, b.arguments.values))
     nearest = heapq.nlargest(_NEAREST, range(len(bindings)), key=scores.__getitem__)
 
@@ -67,23 +68,28 @@ async def _misses(hop: Hop, key: str) -> list[Json]:
     return await paced([bindings[at] for at in nearest], view)
 
 
-async def _hop_view(hop: Hop, key: str) -> Json:
+async def _hop_view(vhost: VirtualHost, hop: Hop, key: str) -> Json:
     exchange = hop.exchange
     return {
         "exchange": exchange.name,
         "type": exchange.routing_type,
-        "internal": exchange.internal,
+        "internal": exchange.definition.internal,
         "delay_ms": hop.delay_ms,
-        "matches": await _matches(hop),
-        "misses": [] if hop.matched else await _misses(hop, key),
+        "matches": await _matches(vhost, hop),
+        "misses": [] if hop.matched else await _misses(vhost, hop, key),
         "alternate": None if hop.matched else exchange.alternate,
     }
 
 
 @routes.post("exchanges/{vhost}/{exchange}/explain")
 async def explain(call: Call) -> Json:
-    exchange, item = named_exchange(call), call.body()
+    vhost, exchange, item = call.vhost(), named_exchange(call), call.body()
     key = item.short("routing_key")
     address = join_address(exchange.name.encode(), key.encode())
-    hops = trace(exchange, with_copies(Message(address, read_header(item, 0), b"", 0)))
-    return {"queues": queues_reached(hops), "hops": [await _hop_view(hop, key) for hop in hops]}
+    hops = trace(
+        vhost.routing, exchange, with_copies(Message(address, read_header(item, 0), b"", 0))
+    )
+    return {
+        "queues": queues_reached(vhost.routing, hops),
+        "hops": [await _hop_view(vhost, hop, key) for hop in hops],
+    }

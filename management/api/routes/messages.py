@@ -7,16 +7,15 @@ from starlette.responses import Response
 
 from amqp_server.broker.auth.access import Access
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.publisher import Publisher
-from amqp_server.broker.queues.consumers import Delivery
-from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.destination import FAILED, REFUSED
-from amqp_server.broker.routing.routes import publish_to
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, RETURN, Delivery
+from amqp_server.broker.queues.local import LocalQueue
+from amqp_server.broker.routing.publisher import Publisher
+from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
 from amqp_server.management.api.answers import array_parts, encode, list_rows, long_response, paced
 from amqp_server.management.api.bodies import require_mostly_text
 from amqp_server.management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
 from amqp_server.management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
-from amqp_server.management.api.leaders import find_leader
+from amqp_server.management.api.leaders import find_leader, messages_of
 from amqp_server.management.api.peers import gather_rows, shared
 from amqp_server.management.api.reading import patiently
 from amqp_server.management.api.routes.exchanges import named_exchange
@@ -32,12 +31,12 @@ from amqp_server.wire.tables import to_text
 routes = Routes()
 
 _MAX_GET_COUNT = 5000
-_ACK_MODES = (
-    "ack_requeue_true",
-    "reject_requeue_true",
-    "ack_requeue_false",
-    "reject_requeue_false",
-)
+_ACK_MODES = {
+    "ack_requeue_true": RETURN,
+    "reject_requeue_true": RETURN,
+    "ack_requeue_false": ACKNOWLEDGE,
+    "reject_requeue_false": DISCARD,
+}
 
 
 def _read_payload(item: Fields) -> bytes:
@@ -81,15 +80,16 @@ def _publish(call: Call) -> tuple[bool, Future]:
         raise bad_request(f"the message is over {call.broker.max_message_bytes} bytes")
     for reason in call.broker.alarms.reasons.values():
         raise Refusal(503, "blocked", f"the broker is {reason}; try again later")
-    if not call.broker.catalog.is_current():
-        raise unavailable(CUT_OFF)
     header = read_header(item, len(body))
     address = join_address(exchange.name.encode(), item.short("routing_key").encode())
-    publisher, summary = Publisher(call.session(), Counters()), Summary(header)
-    message = publisher.admit(address, header, body, summary)
-    destinations = publisher.route(message, True)
-    outcome = call.broker.catalog.unless_undone(publish_to(destinations, message, summary))
-    return bool(destinations), call.broker.catalog.safe(outcome)
+    session, summary = call.session(), Summary(header)
+    publisher = Publisher(session.vhost.routing, session.access, session.sender, Counters())
+    receipt = publisher.publish(
+        publisher.admit(address, header, body, summary), summary, True, True
+    )
+    if receipt is NOT_SENT:
+        raise unavailable(CUT_OFF)
+    return bool(publisher.destinations), when_safe(receipt, call.broker.catalog)
 
 
 def message_view(message: Message, encoding: str, max_bytes: int) -> Json:
@@ -106,17 +106,17 @@ def message_view(message: Message, encoding: str, max_bytes: int) -> Json:
     return fields | {"payload": base64.b64encode(payload).decode(), "payload_encoding": "base64"}
 
 
-def _take(queue: Queue, term: int, count: int, mode: str) -> list[tuple[Message, Json]]:
+def _take(call: Call, source: LocalQueue, count: int, how: int) -> list[tuple[Message, Json]]:
     """Take them all and then settle them, so that none that is requeued comes twice."""
-    queue.require_existing()
-    if queue.term != term:
+    source.queue.require_existing()
+    if source.is_closed:
         raise unavailable("that has just moved to another node; try again")
     deliveries: list[Delivery] = []
     taken: list[tuple[Message, Json]] = []
     size_bytes = 0
     while len(taken) < count and size_bytes < LARGE_BODY_BYTES:
         try:
-            delivery = queue.get()
+            delivery = source.next_delivery()
         except Unreadable:
             if not taken:
                 raise
@@ -126,13 +126,12 @@ def _take(queue: Queue, term: int, count: int, mode: str) -> list[tuple[Message,
         message = delivery.hand_over()
         size_bytes += message.memory_bytes
         deliveries.append(delivery)
-        state = {"redelivered": delivery.redelivered, "message_count": queue.backlog.ready}
+        state = {"redelivered": delivery.redelivered, "message_count": source.backlog.ready}
         taken.append((message, state))
-    settle = {"ack_requeue_false": queue.ack, "reject_requeue_false": queue.reject}
     for delivery in deliveries:
-        for counters in queue.counters, queue.vhost.counters:
-            counters.count_delivery(True, mode == "ack_requeue_false", delivery.redelivered)
-        settle.get(mode, queue.requeue)(delivery)
+        for counters in source.queue.counters, call.vhost().counters:
+            counters.count_delivery(True, how == ACKNOWLEDGE, delivery.redelivered)
+        delivery.settle(how)
     return taken
 
 
@@ -142,10 +141,10 @@ async def get_messages(call: Call) -> Response:
     count, mode = min(item.number("count"), _MAX_GET_COUNT), item.choice("ackmode", *_ACK_MODES)
     encoding = item.choice("encoding", "auto", "base64")
     max_bytes = max(0, item.number("truncate", 1 << 62))
-    term = queue.term
-    taken = await patiently(call, queue.backlog, lambda: _take(queue, term, count, mode))
+    source, how = messages_of(queue), _ACK_MODES[mode]
+    taken = await patiently(call, source.backlog, lambda: _take(call, source, count, how))
     await call.node.wait_for(call.node.now(call.broker.catalog.all_synced))
-    await call.node.wait_for(call.node.now(queue.barrier))
+    await call.node.wait_for(call.node.now(queue.backend.barrier))
     rows = await paced(taken, lambda it: encode(message_view(it[0], encoding, max_bytes) | it[1]))
     return long_response(array_parts(rows))
 
@@ -171,7 +170,7 @@ async def _unroutable(call: Call, _: None) -> list[Json]:
             "returned": returned,
         }
         for vhost in call.vhosts()
-        for time_ms, exchange, key, sender, returned in reversed(vhost.unroutable)
+        for time_ms, exchange, key, sender, returned in reversed(vhost.routing.unroutable)
         if _may_read(call, vhost.name, exchange, to_text(key))
     ]
 

@@ -55,18 +55,18 @@ _TRAFFIC = {
     "acknowledged": "ack",
 }
 _QUEUE: dict[str, Callable[[Queue], int]] = {
-    "messages": lambda queue: queue.backlog.ready + queue.count_unacked(),
-    "messages_ready": lambda queue: queue.backlog.ready,
-    "messages_unacked": lambda queue: queue.count_unacked(),
-    "messages_bytes": lambda queue: queue.backlog.ready_bytes + queue.backlog.out_bytes,
-    "messages_ready_bytes": lambda queue: queue.backlog.ready_bytes,
-    "messages_unacked_bytes": lambda queue: queue.backlog.out_bytes,
+    "messages": lambda queue: queue.figures().ready + queue.figures().unacked,
+    "messages_ready": lambda queue: queue.figures().ready,
+    "messages_unacked": lambda queue: queue.figures().unacked,
+    "messages_bytes": lambda queue: queue.figures().ready_bytes + queue.figures().unacked_bytes,
+    "messages_ready_bytes": lambda queue: queue.figures().ready_bytes,
+    "messages_unacked_bytes": lambda queue: queue.figures().unacked_bytes,
     "consumers": lambda queue: len(queue.consumers.all),
     "messages_published_total": lambda queue: queue.counters.publish,
 }
 _OWN_QUEUE: dict[str, Callable[[Queue], int]] = {
-    "messages_damaged": lambda queue: queue.count_damaged(),
-    "reads_failing": lambda queue: int(queue.read_error() is not None),
+    "messages_damaged": lambda queue: queue.figures().damaged,
+    "reads_failing": lambda queue: int(queue.figures().read_error is not None),
 }
 
 
@@ -121,7 +121,7 @@ async def metrics(call: Call) -> Response:
     lines = await _broker_lines(call)
     queues = await paced(
         filter(is_led_here, visible_queues(call)),
-        lambda it: (it, _labels(vhost=it.vhost.name, queue=it.name)),
+        lambda it: (it, _labels(vhost=it.vhost_name, queue=it.name)),
     )
     for prefix, readers in ("rabbitmq", _QUEUE), ("amqp_server", _OWN_QUEUE):
         for suffix, read in readers.items():

@@ -9,12 +9,13 @@ import trio
 
 from amqp_server.broker.inspect.move import Move
 from amqp_server.broker.inspect.scan import Scan
-from amqp_server.broker.publisher import with_copies
+from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.destination import FAILED, REFUSED
+from amqp_server.broker.routing.publisher import with_copies
+from amqp_server.broker.routing.receipts import FAILED, REFUSED, Receipt, combined, when_safe
 from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes
 from amqp_server.management.api.errors import bad_request, unavailable
-from amqp_server.management.api.leaders import find_leader
+from amqp_server.management.api.leaders import find_leader, messages_of
 from amqp_server.management.api.routes.peeking import within
 from amqp_server.management.api.routes.queues import named_queue
 from amqp_server.management.definitions.fields import Fields, Json
@@ -31,13 +32,15 @@ _MAX_IMPORT_MESSAGES = 1000
 _MAX_IMPORT_BYTES = 136 * 1024 * 1024
 
 
-def _scan(source: Queue, item: Fields) -> Scan:
+def _scan(source: LocalQueue, item: Fields) -> Scan:
     match item.items("cursor"):
         case []:
             return Scan(source.backlog)
         case [int(backlog), *spans] if all(map(_is_span, spans)):
             if backlog != source.backlog.id:
-                raise bad_request(f"{source.describe()} is not the one that this move began with")
+                raise bad_request(
+                    f"{source.queue.describe()} is not the one that this move began with"
+                )
             return Scan(source.backlog, spans)
     raise bad_request("'cursor' must be that of the previous answer")
 
@@ -48,13 +51,13 @@ def _is_span(span: object) -> bool:
 
 async def _run(call: Call, item: Fields, target: Queue | None) -> Json:
     session = call.session()
-    source = session.queue(named_queue(call).name, "read")
+    source = messages_of(session.queue(named_queue(call).name, "read"))
     scan, ready, limit = _scan(source, item), source.backlog.ready, within(item, "limit", 1 << 62)
     move = Move(session, source, target, scan, item.mapping("headers"), limit, item.flag("dry_run"))
     deadline = trio.current_time() + _REQUEST_S
     while not move.is_over() and trio.current_time() < deadline:
         await call.node.wait_for(await call.node.act(move.step))
-    await call.node.wait_for(call.node.now(source.barrier))
+    await call.node.wait_for(call.node.now(source.queue.backend.barrier))
     return {
         "ready": ready,
         "examined": move.examined,
@@ -86,10 +89,10 @@ def _unpack(data: bytes) -> list[object]:
     return items
 
 
-def _take_in(queue: Queue, item: object) -> int:
+def _take_in(call: Call, queue: Queue, item: object) -> Receipt:
     match item:
         case [bytes(exchange), bytes(key), bytes(header), bytes(body)]:
-            summary, most_bytes = Summary(header), queue.vhost.broker.max_message_bytes
+            summary, most_bytes = Summary(header), call.broker.max_message_bytes
         case _:
             raise precondition_failed("a message is an exchange, a key, a header and a body")
     if summary.body_bytes != len(body):
@@ -98,19 +101,19 @@ def _take_in(queue: Queue, item: object) -> int:
         raise precondition_failed(f"a message is over {most_bytes} bytes")
     header = summary.readable_by_all(header)
     message = Message(join_address(exchange, key), header, body, queue.scheduler.now_ms)
-    queue.require_room(message)
-    return queue.insist(with_copies(message) if summary.has_copies else message, summary)
+    messages_of(queue).require_room(message)
+    return queue.publish(with_copies(message) if summary.has_copies else message, summary, True)
 
 
-def _take_all_in(queue: Queue, items: list[object]) -> tuple[Json, Future]:
-    accepted, outcome, stopped = 0, 0, None
+def _take_all_in(call: Call, queue: Queue, items: list[object]) -> tuple[Json, Future]:
+    receipts, stopped = [], None
     try:
         for item in items:
-            outcome |= _take_in(queue, item)
-            accepted += 1
+            receipts.append(_take_in(call, queue, item))
     except AmqpError as error:
         stopped = error.detail
-    return {"accepted": accepted, "stopped": stopped}, queue.vhost.catalog.safe(outcome)
+    safe = when_safe(combined(receipts), call.broker.catalog)
+    return {"accepted": len(receipts), "stopped": stopped}, safe
 
 
 @routes.post(
@@ -123,7 +126,7 @@ async def import_messages(call: Call) -> Json:
     """Unlike a publish, this keeps a message's address and its `user_id`, and routes nothing."""
     queue, items = named_queue(call), _unpack(call.raw_body)
     call.session().check_lock(queue)
-    report, safe = call.node.now(lambda: _take_all_in(queue, items))
+    report, safe = call.node.now(lambda: _take_all_in(call, queue, items))
     if await call.node.wait_for(safe) & (FAILED | REFUSED):
         raise unavailable(f"{queue.describe()} could not make the messages safe")
     return report

@@ -12,7 +12,12 @@ from starlette.responses import Response
 from amqp_server.exchanges.registry import ROUTERS
 from amqp_server.management.api.answers import in_order, list_rows, paced
 from amqp_server.management.api.call import MONITORING, Call, Routes, find
-from amqp_server.management.api.leaders import cluster_queues, copies_view, is_led_here
+from amqp_server.management.api.leaders import (
+    cluster_queues,
+    copies_view,
+    delayed_backlogs,
+    is_led_here,
+)
 from amqp_server.management.api.peers import cluster_of, gather, shared, summed
 from amqp_server.management.api.rates import DEPTHS
 from amqp_server.management.api.reading import count_damaged, read_error
@@ -69,7 +74,11 @@ def summed_measures(call: Call) -> Measures:
 
 async def count_short_of_copies(call: Call) -> int:
     """Among the queues that this node leads."""
-    led = [it for it in cluster_queues(call) if (it.policy or it.is_quorum) and is_led_here(it)]
+    led = [
+        it
+        for it in cluster_queues(call)
+        if (it.policy or it.type.is_replicated) and is_led_here(it)
+    ]
     return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
 
 
@@ -87,8 +96,8 @@ def _count_visible_damage(call: Call) -> int:
     if not count_damaged(call.broker):
         return 0
     return sum(
-        sum(queue.count_damaged() for queue in vhost.queues.values())
-        + sum(exchange.count_damaged() for exchange in vhost.exchanges.values())
+        sum(queue.figures().damaged for queue in vhost.queues.values())
+        + sum(it.damaged for each in vhost.exchanges.values() for it in delayed_backlogs(each))
         for vhost in call.vhosts()
     )
 

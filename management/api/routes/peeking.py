@@ -7,14 +7,13 @@ import trio
 from starlette.responses import Response
 
 from amqp_server.broker.inspect.scan import read_if
-from amqp_server.broker.queues.consumers import Delivery
+from amqp_server.broker.queues.backend import Delivery
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.frontends.base import ClientChannel
 from amqp_server.management.api.answers import array_parts, encode, long_response
 from amqp_server.management.api.call import LARGE_BODY_BYTES, Call, Routes
 from amqp_server.management.api.errors import bad_request
-from amqp_server.management.api.leaders import find_leader
+from amqp_server.management.api.leaders import delayed_backlogs, find_leader, messages_of
 from amqp_server.management.api.peers import ask_each, linked_peers, shared
 from amqp_server.management.api.reading import patiently
 from amqp_server.management.api.routes.exchanges import named_exchange
@@ -94,10 +93,6 @@ async def _in_line(
     return total, await _read(call, backlog, READY, chosen, max(offset, before))
 
 
-def _backlog_of(room: WaitingRoom | None) -> Backlog | None:
-    return None if room is None else room.backlog
-
-
 def _holder(channel: ClientChannel, delivery: Delivery) -> Json:
     holder = {
         "channel": channel_name(channel),
@@ -118,7 +113,7 @@ async def _holders(call: Call, window: list[int]) -> tuple[Chosen, int]:
         held = channel.held() if len(chosen) < count else []
         for at in range(0, len(held), _DELIVERIES_PER_TURN):
             some = held[at : at + _DELIVERIES_PER_TURN]
-            ours = [each for each in some if each.queue is queue and each.term == queue.term]
+            ours = [each for each in some if each.queue is queue and not each.source.is_closed]
             wanted = ours[offset : offset + count - len(chosen)]
             chosen += [(each.seq, _holder(channel, each)) for each in wanted]
             offset = max(0, offset - len(ours))
@@ -127,14 +122,15 @@ async def _holders(call: Call, window: list[int]) -> tuple[Chosen, int]:
 
 
 async def _unacked(call: Call, queue: Queue) -> Response:
-    (first, count), total = _window(call), queue.count_unacked()
+    (first, count), total = _window(call), queue.figures().unacked
+    backlog = messages_of(queue).backlog
     count = min(count, total - first)
     chosen, offset = await _holders(call, [first, count])
     for peer in linked_peers(call):
         answers = await ask_each(call, _holders, {peer: [offset, count - len(chosen)]})
         more, offset = answers.get(peer, ([], offset))
         chosen += more
-    return _answer(total, await _read(call, queue.backlog, OUT, chosen, first))
+    return _answer(total, await _read(call, backlog, OUT, chosen, first))
 
 
 @routes.get("queues/{vhost}/{queue}/peek", at=find_leader)
@@ -143,7 +139,8 @@ async def peek_queue(call: Call) -> Response:
     state = call.query.choice("state", "ready", "delayed", "unacked")
     if state == "unacked":
         return await _unacked(call, queue)
-    backlog = queue.backlog if state == "ready" else _backlog_of(queue.waiting)
+    local = messages_of(queue)
+    backlog = local.backlog if state == "ready" else local.backlogs()[-1]
     return _answer(*await _in_line(call, backlog))
 
 
@@ -151,11 +148,11 @@ async def peek_queue(call: Call) -> Response:
 async def _delayed(call: Call, so_far: list[int]) -> tuple[int, list[str]]:
     exchange = named_exchange(call)
     call.session().access.require("read", "exchange", exchange.name)
-    (before, taken), mirrored = so_far, call.broker.catalog.delay_queue(exchange)
-    total, rows = await _in_line(call, _backlog_of(exchange.waiting), before, taken)
-    led = None if mirrored is None else _backlog_of(mirrored.waiting)
-    count, more = await _in_line(call, led, before + total, taken + len(rows))
-    return total + count, rows + more
+    (before, taken), total, rows = so_far, 0, list[str]()
+    for backlog in delayed_backlogs(exchange):
+        count, more = await _in_line(call, backlog, before + total, taken + len(rows))
+        total, rows = total + count, rows + more
+    return total, rows
 
 
 @routes.get("exchanges/{vhost}/{exchange}/peek")

@@ -51,7 +51,7 @@ async def from_leaders(
         if peer := leader_of(call, queue):
             by_leader.setdefault(peer, []).append(queue)
     questions = {
-        peer: [[[queue.vhost.name, queue.name] for queue in led], columns]
+        peer: [[[queue.vhost_name, queue.name] for queue in led], columns]
         for peer, led in by_leader.items()
     }
     return {
@@ -74,7 +74,7 @@ async def _consumer_rows(call: Call, _: None) -> tuple[list[Json], list[list[str
     queues = [queue for queue in queues if queue.consumers.all]
     consumers = [consumer for queue in queues for consumer in consumers_of(queue)]
     return await paced(consumers, partial(consumer_view, call.rates)), [
-        [queue.vhost.name, queue.name, consumer.tag]
+        [queue.vhost_name, queue.name, consumer.tag]
         for queue in queues
         if queue.settings.single_active_consumer and is_led_here(queue)
         for consumer in queue.consumers.all
@@ -142,4 +142,4 @@ def delete_queue(call: Call) -> None:
 @routes.delete("queues/{vhost}/{queue}/contents", at=find_leader)
 async def purge_queue(call: Call) -> None:
     queue = call.session().queue(named_queue(call).name, "read")
-    await call.node.wait_for(call.node.now(queue.empty))
+    await call.node.wait_for(call.node.now(queue.backend.purge))

@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from amqp_server.broker import topology
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.queues.subscriptions import is_subscription, topic_bindings
 from amqp_server.management.api.answers import listing, paced
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
@@ -25,21 +24,23 @@ routes = Routes()
 
 
 def _view(queue: Queue) -> Json:
-    topics = [{"exchange": b.source.name, "topic": b.routing_key} for b in topic_bindings(queue)]
+    bindings = [each for each in queue.inbound if each.source.routing_type == "topic"]
+    topics = [{"exchange": each.source.name, "topic": each.routing_key} for each in bindings]
+    figures, own = queue.figures(), queue.definition.terms
     portable = {"client_id": None, "name": queue.name, "exchange": None, "topic": None}
-    terms = portable | next(iter(topics), {}) if queue.terms is None else queue.terms._asdict()
+    terms = portable | next(iter(topics), {}) if own is None else own._asdict()
     state = "active" if queue.consumers.all else "offline"
     return {
-        "vhost": queue.vhost.name,
+        "vhost": queue.vhost_name,
         "queue": queue.name,
         **terms,
         "topics": topics,
         "state": state if is_led_here(queue) else "down",
         "since_ms": queue.since_ms,
         "consumers": len(queue.consumers.all),
-        "messages_pending": queue.backlog.ready + queue.count_unacked() + queue.count_delayed(),
-        "messages_received": queue.backlog.received,
-        "messages_acknowledged": queue.backlog.acknowledged,
+        "messages_pending": figures.ready + figures.unacked + figures.delayed,
+        "messages_received": figures.received,
+        "messages_acknowledged": figures.acknowledged,
     }
 
 
@@ -50,14 +51,14 @@ async def _rows(call: Call, question: list[Any]) -> list[Json | None]:
 
 def _named_subscription(call: Call) -> Queue:
     queue = named_queue(call)
-    if not is_subscription(queue):
+    if not queue.is_subscription():
         raise not_found(f"{queue.describe()} is not a subscription")
     return queue
 
 
 @routes.get("subscriptions", "subscriptions/{vhost}")
 async def list_subscriptions(call: Call) -> Response:
-    found = await paced(visible_queues(call), lambda queue: is_subscription(queue) and queue)
+    found = await paced(visible_queues(call), lambda queue: queue.is_subscription() and queue)
     return await listing(
         call, filter(None, found), _view, elsewhere=partial(from_leaders, call, _rows)
     )

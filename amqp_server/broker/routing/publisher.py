@@ -8,65 +8,68 @@ says that a definition has changed.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
+from mypy_extensions import mypyc_attr
+
+from amqp_server.broker.auth.access import Access
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.routing.notes import Notes
-from amqp_server.broker.routing.routes import routing_keys
+from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
+from amqp_server.broker.routing.routes import Routing, routing_keys
 from amqp_server.persistence.message import Message
 from amqp_server.wire.errors import access_refused, precondition_failed
-from amqp_server.wire.frames import exchange_of, routing_key_of
+from amqp_server.wire.frames import exchange_of
 from amqp_server.wire.properties import Properties, Summary
 from amqp_server.wire.tables import decode_field, split_array, to_text
-
-if TYPE_CHECKING:
-    from amqp_server.broker.session import Session
 
 _NO_ADDRESS: Final = b"?"
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Publisher:
-    def __init__(self, session: Session, counters: Counters) -> None:
+    def __init__(self, routing: Routing, access: Access, sender: str, counters: Counters) -> None:
         self.reply_address: str | None = None  # where this channel's direct replies go
-        self._session = session
-        self._broker = session.broker
-        self._vhost = session.vhost
+        self.destinations: list[Destination] = []  # of the last message; must not be changed
+        self._routing = routing
+        self._services = routing.services
+        self._access = access
+        self._sender = sender
         self._counters = counters
         self._version = -1
-        self._exchange: Exchange = session.vhost.exchanges[""]
+        self._exchange: Exchange = routing.exchanges[""]
         self._address_start = _NO_ADDRESS  # the part of an address that names that exchange
         self._checks_topics = False
         self._address = _NO_ADDRESS
-        self._destinations: list[Destination] = []
 
     def admit(self, address: bytes, header: bytes, body: bytes, summary: Summary) -> Message:
         """The message as queues will hold it. Raises `ChannelError`."""
-        if self._version != self._broker.version or not address.startswith(self._address_start):
+        if self._version != self._services.version or not address.startswith(self._address_start):
             self._find_exchange(address)
         if summary.user_id is not None:
-            self._session.access.require_identity(to_text(summary.user_id))
+            self._access.require_identity(to_text(summary.user_id))
         if summary.wants_direct_reply:
             header = self._with_reply_address(header)
-        message = Message(address, header, body, self._broker.scheduler.now_ms)
+        message = Message(address, header, body, self._services.scheduler.now_ms)
         if summary.has_copies:
             message = with_copies(message)
         if self._checks_topics:
             for key in routing_keys(message):
-                self._session.access.require_topic("write", self._exchange.name, to_text(key))
+                self._access.require_topic("write", self._exchange.name, to_text(key))
         return message
 
     def _find_exchange(self, address: bytes) -> None:
         name = to_text(exchange_of(address))
-        access = self._session.access
+        access = self._access
         access.require("write", "exchange", name)
-        exchange = self._vhost.exchange(name)
-        if exchange.internal:
+        exchange = self._routing.exchange(name)
+        if exchange.definition.internal:
             raise access_refused(f"cannot publish to internal {exchange.describe()}")
         self._exchange = exchange
         self._checks_topics = exchange.routing_type == "topic" and access.restricts_topics(name)
-        self._version = self._broker.version
+        self._version = self._services.version
         self._address_start = address[: 1 + address[0]]
         self._address = _NO_ADDRESS
 
@@ -77,32 +80,38 @@ class Publisher:
         properties.set("reply_to", self.reply_address)
         return properties.encode()
 
-    def route(self, message: Message, mandatory: bool) -> list[Destination]:
-        """The queues for the message that was just admitted. The list must not be changed."""
-        exchange, routing = self._exchange, self._vhost.routing
-        if message.address != self._address or len(message.notes):
-            self._destinations = routing.route(exchange, message)
-            self._address = _NO_ADDRESS if routing.depended_on_content else message.address
-        self._counters.publish += 1
-        self._vhost.counters.publish += 1
-        exchange.publish_in += 1
-        exchange.publish_out += len(self._destinations)
-        if routing.taps:
-            routing.show(exchange, message, self._destinations, self._session.sender)
-        if not self._destinations:
-            self._note_unroutable(message, mandatory)
-        return self._destinations
+    def publish(
+        self, message: Message, summary: Summary, mandatory: bool, is_awaited: bool
+    ) -> Receipt:
+        """Route and publish the message that was just admitted. See `Routing.publish`."""
+        self._find_destinations(message)
+        receipt = self._routing.publish(self.destinations, message, summary, is_awaited)
+        if receipt is not NOT_SENT:
+            self._count(message, mandatory)
+        return receipt
 
-    def _note_unroutable(self, message: Message, mandatory: bool) -> None:
-        for counters in self._counters, self._vhost.counters:
-            if mandatory:
-                counters.return_unroutable += 1
-            else:
-                counters.drop_unroutable += 1
-        key = routing_key_of(message.address)
-        self._vhost.unroutable.append(
-            (message.time_ms, self._exchange.name, key, self._session.sender, mandatory)
-        )
+    def route(self, message: Message, mandatory: bool) -> list[Destination]:
+        """Only route it, for a transaction to publish at its commit."""
+        self._find_destinations(message)
+        self._count(message, mandatory)
+        return self.destinations
+
+    def _find_destinations(self, message: Message) -> None:
+        if message.address != self._address or len(message.notes):
+            self.destinations = self._routing.route(self._exchange, message)
+            self._address = _NO_ADDRESS if self._routing.depended_on_content else message.address
+
+    def _count(self, message: Message, mandatory: bool) -> None:
+        exchange, routing = self._exchange, self._routing
+        self._counters.publish += 1
+        routing.counters.publish += 1
+        exchange.publish_in += 1
+        exchange.publish_out += len(self.destinations)
+        if routing.taps:
+            routing.show(exchange, message, self.destinations, self._sender)
+        if not self.destinations:
+            self._counters.count_unroutable(mandatory)
+            routing.note_unroutable(exchange, message, self._sender, mandatory)
 
 
 def _copy_keys(fields: dict[bytes, bytes], name: bytes) -> list[bytes]:

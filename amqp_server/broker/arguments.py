@@ -9,7 +9,6 @@ from amqp_server.wire.properties import MAX_TTL_MS
 # Says what is wrong with a value, or None.
 Check = Callable[[object], str | None]
 
-QUEUE_TYPES = ("classic", "quorum")
 RETRY_TYPE = "x-delayed-retry-type"
 _MAX_COUNT = (1 << 63) - 1
 
@@ -42,7 +41,7 @@ def _flag(value: object) -> str | None:
 @dataclass(frozen=True)
 class Argument:
     check: Check
-    queue_types: tuple[str, ...] = QUEUE_TYPES
+    is_common: bool = True  # to all types of queue; otherwise a type lists it as its own
     compared: bool = True  # a redeclare must give the same value
     in_policies: bool = True  # under its name without the "x-"
     is_checked: bool = True  # in a declare too; if RabbitMQ doesn't, programs send all sorts
@@ -59,19 +58,19 @@ ARGUMENTS = {
     "x-overflow": Argument(one_of("drop-head", "reject-publish", "reject-publish-dlx")),
     "x-dead-letter-exchange": Argument(short_text),
     "x-dead-letter-routing-key": Argument(short_text),
-    "x-dead-letter-strategy": Argument(one_of("at-most-once", "at-least-once"), ("quorum",)),
-    "x-delivery-limit": Argument(whole_number(-_MAX_COUNT), ("quorum",)),
+    "x-dead-letter-strategy": Argument(one_of("at-most-once", "at-least-once"), is_common=False),
+    "x-delivery-limit": Argument(whole_number(-_MAX_COUNT), is_common=False),
     RETRY_TYPE: Argument(one_of("disabled", "all", "failed", "returned")),
     "x-delayed-retry-min": Argument(whole_number(1, MAX_TTL_MS)),
     "x-delayed-retry-max": Argument(whole_number(1, MAX_TTL_MS)),
-    "x-max-priority": Argument(whole_number(0, 255), ("classic",), in_policies=False),
+    "x-max-priority": Argument(whole_number(0, 255), is_common=False, in_policies=False),
     "x-single-active-consumer": Argument(_flag, in_policies=False),
     "x-consumer-timeout": Argument(whole_number(1, MAX_TTL_MS), compared=False, is_checked=False),
-    "x-queue-mode": Argument(one_of("default", "lazy"), ("classic",)),
-    "x-queue-version": Argument(whole_number(1, 2), ("classic",)),
-    "x-max-in-memory-length": Argument(whole_number(0), ("quorum",)),
-    "x-max-in-memory-bytes": Argument(whole_number(0), ("quorum",)),
-    "x-quorum-initial-group-size": Argument(whole_number(1), ("quorum",), in_policies=False),
+    "x-queue-mode": Argument(one_of("default", "lazy"), is_common=False),
+    "x-queue-version": Argument(whole_number(1, 2), is_common=False),
+    "x-max-in-memory-length": Argument(whole_number(0), is_common=False),
+    "x-max-in-memory-bytes": Argument(whole_number(0), is_common=False),
+    "x-quorum-initial-group-size": Argument(whole_number(1), is_common=False, in_policies=False),
     "x-queue-master-locator": Argument(_LOCATOR, is_checked=False),
     "x-queue-leader-locator": Argument(_LOCATOR),
 }
@@ -86,7 +85,7 @@ _UNSUPPORTED = {
 _CONSUMER_ARGUMENTS = {"x-priority": whole_number(-_MAX_COUNT - 1)}
 
 
-def _refuse(name: str, subject: str, problem: str | None) -> None:
+def refuse_argument(name: str, subject: str, problem: str | None) -> None:
     if problem is not None:
         raise precondition_failed(f"invalid arg '{name}' for {subject}: {problem}")
 
@@ -97,36 +96,19 @@ def _unsupported(name: str) -> str | None:
 
 def check_values(values: dict[str, object], subject: str) -> None:
     """Refuse what no queue could be declared with."""
-    if values.get("x-queue-type") == "stream":
-        _refuse("x-queue-type", subject, "stream queues are not supported")
-    _refuse("x-queue-type", subject, one_of(*QUEUE_TYPES)(values.get("x-queue-type", "classic")))
     for name, value in values.items():
         known = ARGUMENTS.get(name)
-        _refuse(
+        refuse_argument(
             name, subject, known.check(value) if known and known.is_checked else _unsupported(name)
         )
     if "x-dead-letter-routing-key" in values and "x-dead-letter-exchange" not in values:
-        _refuse("x-dead-letter-routing-key", subject, "routing_key_but_no_dlx_defined")
-
-
-def applies(name: str, queue_type: str, has_retry_type: bool) -> bool:
-    """Whether a queue acts on this argument. With a retry type, any queue counts deliveries."""
-    is_counted = name == "x-delivery-limit" and has_retry_type
-    return is_counted or queue_type in ARGUMENTS[name].queue_types
-
-
-def check_type(values: dict[str, object], queue_type: str, subject: str) -> None:
-    """Refuse what a new queue of this type can't have."""
-    for name in values.keys() & ARGUMENTS.keys():
-        if not applies(name, queue_type, RETRY_TYPE in values):
-            unless = f" without '{RETRY_TYPE}'" if name == "x-delivery-limit" else ""
-            _refuse(name, subject, f"{queue_type} queues don't take it{unless}")
+        refuse_argument("x-dead-letter-routing-key", subject, "routing_key_but_no_dlx_defined")
 
 
 def check_consumer_values(values: dict[str, object], subject: str) -> None:
     for name, value in values.items():
         check = _CONSUMER_ARGUMENTS.get(name)
-        _refuse(name, subject, check(value) if check else _unsupported(name))
+        refuse_argument(name, subject, check(value) if check else _unsupported(name))
 
 
 def check_equivalent(subject: str, name: str, received: object, current: object) -> None:

@@ -1,0 +1,368 @@
+"""A queue's messages on this node: a backlog, and the parts that decide what happens to them."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from amqp_server.broker.definitions import QueueStorage
+from amqp_server.broker.queues.backend import (
+    ACKNOWLEDGE,
+    DISCARD,
+    FAIL,
+    UNSENT,
+    Delivery,
+    Figures,
+    LocalBackend,
+)
+from amqp_server.broker.queues.consumers import Consumer
+from amqp_server.broker.queues.dead_letters import DeadLetters
+from amqp_server.broker.queues.deletion import auto_delete, check_and_delete
+from amqp_server.broker.queues.dispatcher import Dispatcher
+from amqp_server.broker.queues.expiry import MessageExpiry, QueueExpiry
+from amqp_server.broker.queues.length_limit import LengthLimit
+from amqp_server.broker.queues.outbox import Outbox
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.retries import Retries, as_retry
+from amqp_server.broker.queues.settings import UNLIMITED
+from amqp_server.broker.queues.stalled_settlements import StalledSettlements
+from amqp_server.broker.routing.notes import Notes
+from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, REFUSED, STORED, Receipt, when_safe
+from amqp_server.broker.routing.waiting_room import WaitingRoom
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.persistence.message import NEVER, Message
+from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.scheduler import CHORE_MESSAGES
+from amqp_server.wire.errors import precondition_failed
+from amqp_server.wire.properties import NO_TTL, Summary
+
+
+class LocalQueue(LocalBackend):
+    def __init__(self, queue: Queue, backlog: Backlog) -> None:
+        super().__init__(queue)
+        self.backlog = backlog
+        self.waiting: WaitingRoom | None = None  # from the first delayed retry on
+        self._services = services = queue.context.services
+        self._settings = queue.settings
+        self._stalled: StalledSettlements | None = None
+        self._dead_letters = dead_letters = DeadLetters(queue, backlog)
+        self._limit = LengthLimit(services, backlog, queue.settings, dead_letters)
+        self._dispatcher = Dispatcher(self, backlog, dead_letters, self._limit)
+        self._expiry = MessageExpiry(services, backlog, dead_letters, self._dispatcher)
+        self._queue_expiry = QueueExpiry(queue, self._on_unused)
+
+    # Messages that come in
+
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
+        if self.is_closed:
+            return FINAL[ACCEPTED]
+        settings = self._settings
+        if settings.is_limited and not (past_limit and settings.overflow == "reject-publish"):
+            if self._limit.must_trim:
+                self._dispatcher.run()
+            if not self.make_room(message):
+                if settings.overflow == "reject-publish-dlx":
+                    self._dead_letters.send(message, "maxlen", False)
+                return FINAL[REFUSED]
+        return FINAL[STORED if self.enqueue(message, summary) else ACCEPTED]
+
+    def enqueue(self, message: Message, summary: Summary) -> bool:
+        """Add a message, whatever the limits, and say whether it goes to disk."""
+        ttl_ms, now_ms = self._settings.ttl_ms, self._services.scheduler.now_ms
+        if summary.ttl_ms != NO_TTL:
+            ttl_ms = min(ttl_ms, summary.ttl_ms)
+        due_ms = NEVER if ttl_ms == UNLIMITED else now_ms + ttl_ms
+        stored = self._stores(summary)
+        seq = self.backlog.put(message, self._rank(summary), stored, due_ms)
+        if summary.may_repeat:
+            self.backlog.flag_redelivered(seq)
+        self.queue.counters.publish += 1
+        if ttl_ms == 0:  # it is for a consumer that is waiting now, or for no one
+            self._dispatcher.run()
+        if due_ms != NEVER:
+            if due_ms <= now_ms:
+                self._expiry.sweep(CHORE_MESSAGES)
+            self._expiry.watch()
+        if self._settings.is_limited and not self._drain_for(0, 0):
+            self._limit.trim(CHORE_MESSAGES)
+        self._dispatcher.offer()
+        return stored
+
+    def _stores(self, summary: Summary) -> bool:
+        return self.queue.durable and (summary.persistent or self.queue.stores_all)
+
+    def _rank(self, summary: Summary) -> int:
+        """Always even: the odd rank above is for messages that are back from a delayed retry."""
+        return 2 * self.queue.type.rank(summary.priority, self._settings.max_priority)
+
+    def _drain_for(self, more: int, more_bytes: int) -> bool:
+        """Serve consumers before anything overflows. Say whether that much more then fits."""
+        if self._limit.is_exceeded(more, more_bytes):
+            self._expiry.sweep(1)
+            self._dispatcher.run()
+        return not self._limit.is_exceeded(more, more_bytes)
+
+    def make_room(self, message: Message) -> bool:
+        return self._settings.overflow == "drop-head" or self._drain_for(1, len(message.body))
+
+    def require_room(self, message: Message) -> None:
+        """For a move. A queue that would drop its head counts as full too."""
+        self.queue.require_existing()
+        for reason in self._services.alarms.reasons.values():
+            raise precondition_failed(f"the broker is {reason}")
+        if not self._drain_for(1, len(message.body)):
+            raise precondition_failed(f"{self.queue.describe()} is full")
+
+    def move_in(self, message: Message) -> Future:
+        self.require_room(message)
+        receipt = self.queue.publish(message, Summary(message.header), True)
+        return when_safe(receipt, self._services.catalog)
+
+    # Messages that go out
+
+    def subscribe(self, consumer: Consumer) -> Future:
+        self._dispatcher.offer()
+        return resolved()
+
+    def unsubscribe(self, consumer: Consumer) -> None:
+        self._dispatcher.offer()  # another may have become the single active consumer
+        if self.queue.consumers.all:
+            return
+        if self.queue.definition.auto_delete and not self._services.is_stopping:
+            self._on_unused()
+        else:
+            self._queue_expiry.renew()
+
+    def wake(self, consumer: Consumer) -> None:
+        self._dispatcher.offer()
+
+    def next_delivery(self) -> Delivery | None:
+        """What `get` gives, at once. None means that it is empty. Raises `Unreadable`."""
+        self._queue_expiry.renew()
+        while True:
+            self._expiry.sweep(CHORE_MESSAGES)
+            if not self.backlog.ready:
+                return None
+            delivery = self._dispatcher.next_delivery()
+            if delivery is not None:
+                return delivery
+
+    def get(self) -> Future:
+        try:
+            return resolved((self.next_delivery(), self.backlog.ready))
+        except Unreadable as error:
+            self._queue_expiry.waiting_gets += 1
+            readable = self._services.stalls.readable(self.backlog)
+            return readable.then(partial(self._after_stalled_get, str(error)))
+
+    def _after_stalled_get(self, problem: str, is_readable: bool) -> Future:
+        self._queue_expiry.waiting_gets -= 1
+        self.queue.require_existing()
+        self._queue_expiry.renew()
+        if not (is_readable or self.is_closed):
+            raise precondition_failed(f"{self.queue.describe()} has messages, but {problem}")
+        return resolved((None, 1))
+
+    # Messages that come back
+
+    def settle(self, delivery: Delivery, how: int) -> None:
+        seq, body_bytes = delivery.seq, delivery.body_bytes
+        if how == ACKNOWLEDGE:
+            self.backlog.remove(seq, body_bytes, True)
+        elif how == DISCARD:
+            self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "rejected"))
+        elif how != UNSENT and self._settings.counts_returns and not self._services.is_stopping:
+            self._count_return(delivery, how == FAIL)
+        else:
+            self._give_back(seq, body_bytes, delivery.due_ms, how != UNSENT)
+
+    def _count_return(self, delivery: Delivery, has_failed: bool) -> None:
+        seq, body_bytes = delivery.seq, delivery.body_bytes
+        returns = self.backlog.returns_of(seq) + 1
+        if returns > self._settings.delivery_limit:
+            self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "delivery_limit"))
+        elif delay_ms := self._settings.retry_delay_ms(returns, has_failed):
+            self._in_order(partial(self._retry_later, seq, body_bytes, returns, delay_ms))
+        else:
+            self.backlog.set_returns(seq, returns)
+            self._give_back(seq, body_bytes, delivery.due_ms, True)
+
+    def _in_order(self, settlement: Callable[[], None]) -> None:
+        """Do what may have to read an out message: now, or else in order once that can be done."""
+        stalled = self._stalled
+        if stalled is None or not stalled.settlements:
+            try:
+                settlement()
+                return
+            except Unreadable:
+                stalled = self._stalled = StalledSettlements(self._services, self.backlog)
+        stalled.add(settlement)
+
+    def _give_back(self, seq: int, body_bytes: int, due_ms: int, delivered: bool) -> None:
+        self.backlog.give_back(seq, body_bytes, due_ms, delivered)
+        if due_ms != NEVER:
+            self._expiry.watch()
+        if self._settings.is_limited:
+            self._limit.must_trim = True
+            self._services.scheduler.soon(self._dispatcher)
+        self._dispatcher.offer()
+
+    def _retry_later(self, seq: int, body_bytes: int, returns: int, delay_ms: int) -> None:
+        """Raises `Unreadable` before it has changed anything."""
+        backlog, scheduler = self.backlog, self._services.scheduler
+        message = backlog.read(seq)
+        if message is None:
+            backlog.set_aside(seq, body_bytes)
+            return
+        message = as_retry(message, returns, scheduler.now_ms + delay_ms)
+        scheduler.chore_bytes += message.memory_bytes
+        self.hold(message, backlog.is_durable(seq), backlog.may_repeat(seq))
+        backlog.remove(seq, body_bytes, False)
+
+    def hold(self, message: Message, stored: bool, may_repeat: bool) -> None:
+        """Keep a message in the waiting room until it is due."""
+        if self.waiting is None:
+            backlog = self._services.store.open_backlog(self.queue.durable)
+            self.waiting = self._make_waiting_room(backlog)
+            self.queue.save()
+        seq = self.waiting.add(message, stored, message.due_ms)
+        if may_repeat:
+            self.waiting.backlog.flag_redelivered(seq)
+
+    def _make_waiting_room(self, backlog: Backlog) -> WaitingRoom:
+        return Retries(self._services, backlog, self._put_back)
+
+    def _put_back(self, message: Message, may_repeat: bool) -> None:
+        """A message has waited for its retry. It goes ahead of the others of its priority."""
+        summary, notes, backlog = Summary(message.header), Notes.of(message), self.backlog
+        due_ms = notes.expires_ms
+        seq = backlog.put(message, self._rank(summary) + 1, self._stores(summary), due_ms)
+        backlog.set_returns(seq, notes.returns)
+        if may_repeat:
+            backlog.flag_redelivered(seq)
+        if due_ms <= self._services.scheduler.now_ms:
+            self._dead_letters.drop_ready(seq, "expired")
+        else:
+            backlog.take(seq, len(message.body))  # only so as to flag it as redelivered
+            self._give_back(seq, len(message.body), due_ms, True)
+
+    # The queue as a whole
+
+    def redeclare(self) -> Future:
+        self._queue_expiry.renew()
+        self._expiry.sweep(CHORE_MESSAGES)
+        return resolved((self.backlog.ready, len(self.queue.consumers.all)))
+
+    def purge(self) -> Future:
+        delayed = 0 if self.waiting is None else _purge(self.waiting.backlog)
+        return self._after_purge(_purge(self.backlog) + delayed)
+
+    def _after_purge(self, count: int) -> Future:
+        return self._services.catalog.all_synced(count)
+
+    def delete(self, if_unused: bool, if_empty: bool) -> Future:
+        if not self.is_closed:
+            self._expiry.sweep(CHORE_MESSAGES)
+        action = partial(check_and_delete, self.queue, if_unused, if_empty)
+        return self._services.catalog.change(action)
+
+    def _on_unused(self) -> None:
+        auto_delete(self.queue)
+
+    def barrier(self) -> Future:
+        return resolved()
+
+    def figures(self) -> Figures:
+        figures, backlog, outbox = Figures(), self.backlog, self._dead_letters.outbox
+        figures.ready, figures.ready_bytes = backlog.ready, backlog.ready_bytes
+        figures.unacked, figures.unacked_bytes = backlog.out - backlog.damaged, backlog.out_bytes
+        figures.persistent_bytes = backlog.durable_bytes
+        figures.received, figures.acknowledged = backlog.received, backlog.acknowledged
+        figures.delayed = 0 if self.waiting is None else self.waiting.backlog.ready
+        figures.dead_letters = 0 if self._stalled is None else len(self._stalled.settlements)
+        if outbox is not None:
+            letters = outbox.backlog
+            figures.dead_letters += letters.ready + letters.out - letters.damaged
+        for each in self.backlogs():
+            if each is not None:
+                figures.damaged += each.damaged
+                figures.read_error = figures.read_error or each.read_error
+        return figures
+
+    def on_settings_changed(self) -> None:
+        self._queue_expiry.renew()
+        self._expiry.watch()
+        if self._settings.is_limited:  # not at once: in an import, a later policy may outrank this
+            self._limit.trim_soon()
+
+    def backlogs(self) -> list[Backlog | None]:
+        """Those of its messages, its dead letters and its retries."""
+        outbox, waiting = self._dead_letters.outbox, self.waiting
+        return [
+            self.backlog,
+            None if outbox is None else outbox.backlog,
+            None if waiting is None else waiting.backlog,
+        ]
+
+    def take_up(self, outbox: Backlog | None, waiting: Backlog | None) -> None:
+        """Put stored dead letters and retries to work."""
+        if outbox is not None and self._dead_letters.outbox is None:
+            self._dead_letters.outbox = Outbox(self.queue, outbox)
+        if waiting is not None and self.waiting is None:
+            self.waiting = self._make_waiting_room(waiting)
+
+    def on_messages_added(self) -> None:
+        """Its backlogs have been given messages by another way than a publish."""
+        self._expiry.watch()
+        self._dispatcher.offer()
+        if self._dead_letters.outbox is not None:
+            self._services.scheduler.soon(self._dead_letters.outbox)
+        if self.waiting is not None:
+            self.waiting.watch()
+
+    def offline_since_ms(self) -> int | None:
+        return None if self.queue.consumers.all else self.queue.since_ms
+
+    def save(self) -> None:
+        if self.queue.durable:
+            ids = [None if each is None else each.id for each in self.backlogs()]
+            storage = QueueStorage(self.offline_since_ms(), self.backlog.id, ids[1], ids[2])
+            definition = self.queue.definition
+            self._services.store.define(definition.key(), storage.encode(definition))
+
+    def close(self) -> None:
+        """Leave the backlogs alone from now on."""
+        self.is_closed = True
+        self._expiry.stop()
+        self._queue_expiry.stop()
+        self._limit.stop()
+        for part in self._stalled, self._dead_letters.outbox, self.waiting:
+            if part is not None:
+                part.stop()
+
+    def drop_messages(self) -> None:
+        self.close()
+        for backlog in self.backlogs():
+            if backlog is not None:
+                self._services.store.drop_backlog(backlog)
+
+
+def open_local_queue(queue: Queue, storage: QueueStorage | None) -> LocalQueue:
+    store = queue.context.services.store
+    if storage is None:
+        return LocalQueue(queue, store.open_backlog(queue.durable))
+    local = LocalQueue(queue, store.backlogs[storage.backlog])
+    others = [
+        None if id is None else store.backlogs[id] for id in (storage.outbox, storage.waiting)
+    ]
+    local.take_up(others[0], others[1])
+    queue.since_ms = storage.offline_since_ms or queue.since_ms
+    return local
+
+
+def _purge(backlog: Backlog) -> int:
+    backlog.give_back_damaged()
+    return backlog.purge()

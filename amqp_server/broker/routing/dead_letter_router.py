@@ -1,0 +1,71 @@
+"""Send dead messages on to their queue's dead-letter exchange.
+
+They go in a job of the turn in which they died. So a chain of full queues is a loop and not a
+recursion, and the removal and the put are in one batch, which a crash can't split.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from typing import Final
+
+from amqp_server.broker.definitions import describe
+from amqp_server.broker.routing.deaths import cycle_queues
+from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
+from amqp_server.broker.routing.routes import Routing
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.log_limit import limited_log
+from amqp_server.runtime.scheduler import Job
+from amqp_server.wire.frames import exchange_of
+from amqp_server.wire.tables import encode_field, to_text
+
+log: Final = limited_log(__name__)
+
+
+class DeadLetterRouter(Job):
+    """`queue` is always the name of the queue in which the letter died."""
+
+    def __init__(self, routing: Routing) -> None:
+        super().__init__()
+        self._routing = routing
+        self._pending: list[tuple[str, Message, bool]] = []
+        self._last_cycle = ""
+
+    def send_soon(self, queue: str, letter: Message, may_repeat: bool) -> None:
+        self._pending.append((queue, letter, may_repeat))
+        self._routing.services.scheduler.soon(self)
+
+    def run(self) -> None:
+        pending, self._pending = self._pending, []
+        for queue, letter, may_repeat in pending:
+            self.send(queue, letter, self.route(queue, letter), may_repeat)
+
+    def send(
+        self, queue: str, letter: Message, destinations: list[Destination], may_repeat: bool
+    ) -> Receipt:
+        routing = self._routing
+        receipt = routing.forward(destinations, letter, may_repeat, False)
+        if routing.taps and receipt is not NOT_SENT:
+            exchange = routing.exchanges.get(to_text(exchange_of(letter.address)))
+            if exchange is not None:
+                routing.show(exchange, letter, destinations, f"(died in {queue})")
+        return receipt
+
+    def route(self, queue: str, letter: Message) -> list[Destination]:
+        exchange = self._routing.exchanges.get(to_text(exchange_of(letter.address)))
+        if exchange is None:
+            return []
+        found = self._routing.route(exchange, letter)
+        if not any(encode_field(each.name) in letter.header for each in found):
+            return found  # its history names none of them, so there is no need to take it apart
+        cycle = cycle_queues(letter)
+        destinations = [each for each in found if each.kind != "queue" or each.name not in cycle]
+        if len(destinations) < len(found) and self._last_cycle != queue:
+            self._last_cycle = queue
+            log.warning(
+                "dropping dead letters of %s that would go in a cycle",
+                describe("queue", queue, self._routing.vhost_name),
+            )
+        return destinations

@@ -1,0 +1,184 @@
+"""Send each change of a queue that this node leads to its mirrors, and say when all have it."""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+from amqp_server.broker.routing.receipts import ACCEPTED, FAILED
+from amqp_server.cluster.placement import first_page
+from amqp_server.cluster.replication.copies import (
+    CONSUMED,
+    MESSAGES,
+    Copy,
+    Recorder,
+)
+from amqp_server.cluster.replication.differences import CopyDifferences
+from amqp_server.cluster.replication.replication import Differences, Leader, Records, Surroundings
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.scheduler import Job
+
+if TYPE_CHECKING:
+    from amqp_server.cluster.queues.queue import ClusterQueue
+    from amqp_server.cluster.queues.roles import Roles
+
+log: Final = logging.getLogger(__name__)
+
+PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
+
+
+class Replicator(Job):
+    def __init__(self, roles: Roles, queue: ClusterQueue, copy: Copy) -> None:
+        super().__init__()
+        me, placement = roles.members.me, queue.placement
+        self.queue = queue
+        self.is_recording = False  # it has mirrors, or needs them
+        self.can_commit = True
+        self.is_damaged = False  # some of its messages can't be read here
+        hooks = self._send, self._begin, copy.seen_spans
+        self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
+        self._roles = roles
+        self._copy = copy
+        self._first_page = first_page(placement, me.disk, me.incarnation)
+        self._records: list[object] = []
+        self._records_bytes = 0
+        self._forming: Future | None = None
+        self._uncommitted: deque[tuple[int, Future]] = deque()
+        self._stuck_ticks = 0
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._fail_uncommitted()
+        if self._forming is not None:
+            self._forming.resolve(FAILED)
+
+    def set_taps(self) -> None:
+        copy = self._copy
+        copy.number_from(self._first_page)
+        for role, backlog in copy.present():
+            recorder = Recorder(role, backlog, copy.seen[role], self._record, self._on_damage)
+            backlog.tap = recorder if self.is_recording else None
+
+    def _on_damage(self) -> None:
+        if not self.is_damaged:
+            self.is_damaged = True
+            log.warning(
+                "%s is damaged here, and will pass to a mirror that has all its messages; "
+                "if there is none, it gets no new mirror until `amqp-server data repair`",
+                self.queue.describe(),
+            )
+            self._roles.review_soon(self.queue)
+
+    def _send(self, disk: str, message: list[Any], size_bytes: int) -> None:
+        peer = self._roles.peers.linked.get(disk)
+        if peer is not None:
+            peer.send([message[0], self.queue.id, *message[1:]], size_bytes)
+
+    def _begin(self) -> tuple[int, Differences]:
+        return self._roles.next_session(), CopyDifferences(self._copy)
+
+    def _record(self, record: object, size_bytes: int) -> None:
+        self._records.append(record)
+        self._records_bytes += size_bytes
+        self.queue.scheduler.soon(self)
+
+    def safe(self) -> Future:
+        """`ACCEPTED` once every copy has all changes so far, or else `FAILED`."""
+        if not self.is_recording:
+            return self.queue.vhost.catalog.all_synced(ACCEPTED)
+        if self._forming is None:
+            self._forming = Future()
+            self.queue.scheduler.soon(self)
+        return self._forming
+
+    def run(self) -> None:
+        """Send what this turn has changed."""
+        forming, records = self._forming, self._records
+        if self._is_stopped or not (records or forming is not None):
+            return
+        index = self.machine.index
+        if records:
+            index = self.machine.append(records, self._records_bytes)
+            self._records, self._records_bytes = [], 0
+        if forming is not None:
+            self._forming = None
+            self._uncommitted.append((index, forming))
+        self._roles.watched[self.queue] = None
+        self.queue.vhost.catalog.all_synced().when_ready(partial(self._on_synced, index))
+
+    def _on_synced(self, index: int) -> None:
+        self.machine.on_synced(index)
+        self._answer_committed()
+
+    def _answer_committed(self) -> None:
+        while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
+            self._stuck_ticks = 0
+            self._uncommitted.popleft()[1].resolve(ACCEPTED)
+        if self.machine.is_leaving:
+            self._roles.review_soon(self.queue)
+
+    def _fail_uncommitted(self) -> None:
+        self._stuck_ticks = 0
+        while self._uncommitted:
+            self._uncommitted.popleft()[1].resolve(FAILED)
+
+    def on_inventory(self, disk: str, message: list[Any]) -> None:
+        self.machine.on_inventory(disk, message[2], message[3])
+        self._copy_more(disk)
+
+    def on_holding(self, disk: str, message: list[Any]) -> None:
+        session = self.machine.sessions.get(disk)
+        if session is None:
+            return
+        was_complete = session.is_complete
+        self.machine.on_holding(disk, message[2], message[3], message[4], message[5])
+        self._answer_committed()
+        if not was_complete:
+            self._copy_more(disk)
+        if session.is_complete and not (was_complete and disk in self.machine.placement.in_sync):
+            self._roles.review_soon(self.queue)
+
+    def _copy_more(self, disk: str) -> None:
+        peer = self._roles.peers.linked.get(disk)
+        if peer is not None and not peer.is_full() and not self._is_stopped:
+            self.run()
+            self.machine.copy_more(disk)
+
+    def send_adopted(self, records: Records, size_bytes: int) -> None:
+        self._records += records
+        self._records_bytes += size_bytes
+        self.run()
+        self.machine.on_adoption()
+
+    def record_consumer(self) -> None:
+        if self.is_recording:
+            self._record([CONSUMED, MESSAGES], 0)
+
+    def tick(self) -> None:
+        self.machine.tick()
+        self._stuck_ticks = self._stuck_ticks + 1 if self._uncommitted else 0
+        if self._stuck_ticks > PATIENCE_TICKS:
+            self._fail_uncommitted()
+        for disk in list(self.machine.sessions):
+            self._copy_more(disk)
+
+    def review(self, around: Surroundings) -> None:
+        self.run()
+        self.machine.min_copies = self.queue.rule().min_copies
+        self.machine.review(around)
+        self.follow_machine()
+        while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
+            self._uncommitted.popleft()[1].resolve(ACCEPTED)
+
+    def follow_machine(self) -> None:
+        machine = self.machine
+        self.can_commit = machine.can_commit()
+        is_recording = not machine.is_alone() or machine.committed < machine.index
+        if is_recording != self.is_recording:
+            self.is_recording = is_recording
+            self.set_taps()

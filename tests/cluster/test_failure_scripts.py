@@ -206,18 +206,19 @@ def test_a_wiped_node_is_not_taken_for_the_copy_that_it_had():
     assert not any(node.leader for node in world.nodes)
 
 
-def test_an_old_leader_that_returns_drops_what_only_it_had():
+def test_an_old_leader_that_returns_hands_over_what_only_it_had_and_drops_what_was_settled():
     world, a, b, _ = started(mirrored("nodes", ["a", "b"]))
-    kept = confirmed(world, a)
+    confirmed(world, a)
     cut(world, a, b)
     extra = world.publish(a)
     world.flow()
     kill(world, a)
     world.run(3)
-    assert holds(a, extra)
+    assert not holds(b, extra)
+    b.settle(*b.store.copy)
     revive(world, a)
     world.run(3)
-    assert list(a.store.copy.values()) == [kept]
+    assert list(a.store.copy.values()) == list(b.store.copy.values()) == [extra]
     assert world.placement.in_sync.keys() == {"a", "b"}
 
 
@@ -236,7 +237,7 @@ def test_a_mirror_that_is_ahead_of_the_new_leader_never_lacks_a_message_meanwhil
     world.run(3)
     assert behind.leader
     assert ahead.store.copy == behind.store.copy
-    assert list(ahead.store.copy.values()) == [message]
+    assert set(ahead.store.copy.values()) == {message, extra}
 
 
 def test_a_restarted_leader_gives_way_to_a_complete_copy_and_gets_its_transient_messages_back():
@@ -261,7 +262,7 @@ def test_a_new_mirror_joins_the_set_only_once_it_holds_all_that_is_committed():
         assert is_confirmed(world, messages[-1]) or a.leader.sessions["b"].is_complete
         world.flow([b])
         world.flow([a])
-    assert world.ledger.owed <= set(b.store.synced.values())
+    assert world.ledger.owed <= set(b.store.synced.copy.values())
     world.run()
     assert all(holds(b, message) for message in messages)
     assert "b" in world.placement.in_sync

@@ -126,6 +126,8 @@ def _merge_pair(first: ClusterState, second: ClusterState) -> ClusterState:
                 definitions[merged_key(lost["id"])] = msgpack.packb(kept["id"])
                 depths[merged_key(lost["id"])] = 0
         definitions[key], depths[key] = winner.definitions[key], winner.depths[key]
+    for queue_id in homes_of(definitions):  # one that lost an earlier merge may have won this one
+        definitions.pop(merged_key(queue_id), None)
     for author in one | other:
         definitions[author] = msgpack.packb(max(one.get(author, 0), other.get(author, 0)))
     return first._replace(definitions=definitions, depths=depths)

@@ -3,40 +3,48 @@
 import itertools
 from random import Random
 
+from cluster.simulation.etcd import EMPTY, Etcd
 from cluster.simulation.ledger import Ledger, require
 from cluster.simulation.node import Node
-from cluster.simulation.parts import Etcd, Link
+from cluster.simulation.parts import Link
 
 from amqp_server.cluster import placement
+from amqp_server.cluster.recovery import cluster_state
 from amqp_server.cluster.replication import replication
 
-QUORUM = placement.copy_rule("quorum", {}, {})
+RULES = placement, replication, cluster_state
+QUORUM = placement.copy_rule(True, {}, {})
 
 
 def mirrored(mode, parameter=None):
-    return placement.copy_rule("classic", {}, {"ha-mode": mode, "ha-params": parameter})
+    return placement.copy_rule(False, {}, {"ha-mode": mode, "ha-params": parameter})
 
 
 class World:
-    """The queue is declared on node a. `rules` stand in for `placement` and `replication`."""
+    """The queue is declared on node a. `rules` stand in for the modules in `RULES`."""
 
-    def __init__(self, rule, size=3, is_durable=True, seed=0, rules=(placement, replication)):
+    def __init__(self, rule, size=3, is_durable=True, seed=0, rules=RULES):
         self.rule, self.is_quorum, self.is_durable = rule, rule == QUORUM, is_durable
-        self.placing, self.replication = rules
+        self.placing, self.replication, state_rules = rules
         self.random, self.queue_id = Random(seed), str(seed)
-        self.etcd, self.ledger = Etcd(), Ledger(self)
+        self.etcd, self.ledger = Etcd(state_rules), Ledger(self)
+        self.promotions = []  # that were proposed
+        self.rebuilds = 0
         self.every_node = {}  # by disk, the wiped ones too
         self.nodes = [self._new_node(name) for name in "abcde"[:size]]
         for node in self.nodes:
             node.start()
         usable = [node.me for node in self.nodes]
         wanted = ["a", *placement.wanted_disks(rule, self.queue_id, "a", [], usable)]
-        home = placement.Placement(0, 0, "a", {disk: self.etcd.registered[disk] for disk in wanted})
-        self.etcd.history.append(self.etcd.now._replace(placement=home))
+        in_sync = {disk: self.every_node[disk].me.incarnation for disk in wanted}
+        self.etcd.declare(placement.Placement(0, 0, "a", in_sync))
         for one, other in itertools.combinations(self.nodes, 2):
             one.links[other.disk] = other.links[one.disk] = Link(one, other)
         for node in self.nodes:
             self.catch_up(node)
+            while node.can_sync():
+                node.store.sync_one()
+            del node.store.earlier[:-1]
 
     def _new_node(self, name):
         disk = name if name not in self.every_node else f"{name}{len(self.every_node)}"
@@ -60,7 +68,25 @@ class World:
         node.crash()
         at = self.nodes.index(node)
         self.nodes[at] = self._new_node(node.name)
+        self.ledger.on_disk_harmed(node, node.store.synced, is_noticed=True)
         return self.nodes[at]
+
+    def lose_etcd(self, snapshot=EMPTY):
+        self.etcd.go_back(snapshot)
+        self.ledger.on_etcd_loss()
+
+    def rebuild(self):
+        """If every member has noticed and reported. The operator forgets the wiped ones."""
+        members = [node for node in self.nodes if node.store.now.backup is not EMPTY]
+        has_all = members and all(node.is_frozen and not node.is_paused for node in members)
+        if self.etcd.is_rebuild_wanted and has_all:
+            self.rebuilds += 1
+            backups = [node.store.now.backup for node in members]
+            running = [node.me for node in members if node.is_up]
+            self.etcd.rebuild(backups, running, [node.disk for node in self.nodes])
+            for node in self.nodes:
+                if node.is_frozen and not node.is_up:
+                    node.start()
 
     def link(self, one, other):
         link = Link(one, other)
@@ -76,14 +102,16 @@ class World:
                 self.link(one, other)
 
     def catch_up(self, node):
-        node.see(len(self.etcd.history) - 1)
+        node.see()
 
     def swap(self, at=0):
         """Let a request reach etcd."""
-        before = self.placement
-        self.etcd.swap(*self.etcd.requests.pop(at))
+        before, request = self.placement, self.etcd.requests.pop(at)
+        self.etcd.swap(*request)
+        if self.ledger.has_forked:
+            return
         if self.placement.epoch != before.epoch:
-            self.ledger.on_new_placement(before)
+            self.ledger.on_new_epoch(before, request[-1] in self.promotions)
         leader, in_sync = self.placement.leader, self.placement.in_sync
         if in_sync[leader] != before.in_sync.get(leader):
             self.ledger.on_restarted_leader(in_sync[leader])
@@ -97,12 +125,12 @@ class World:
         """Deliver and sync until nothing moves. No time passes, and etcd takes no part."""
         nodes = self.running() if nodes is None else nodes
         rounds = itertools.count()
-        while busy := [node for node in nodes if node.store.unsynced or self.arrivals(node)]:
+        while busy := [node for node in nodes if node.can_sync() or self.arrivals(node)]:
             require(next(rounds) < 1000, "no convergence: the nodes never stop talking")
             for node in busy:
                 for disk in self.arrivals(node):
                     node.receive(disk)
-                if node.store.unsynced:
+                if node.can_sync():
                     node.store.sync_one()
             self.ledger.check()
 
@@ -113,7 +141,9 @@ class World:
                 self.swap()
                 self.ledger.check()
             for node in self.running():
-                if has_etcd and node.revision < len(self.etcd.history) - 1:
+                if has_etcd and node.is_behind_etcd():
                     self.catch_up(node)
                 node.tick()
+            if has_etcd:
+                self.rebuild()
         self.flow()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from amqp_server.broker.auth.passwords import SHA256, hash_password
-from amqp_server.broker.auth.users import FULL_ACCESS
+from amqp_server.broker.auth.users import FULL_ACCESS, GUEST
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, QueueStorage, Stored
 from amqp_server.broker.patterns.matching import problem_with
@@ -18,7 +18,6 @@ from amqp_server.wire.tables import Table
 
 log = logging.getLogger(__name__)
 
-GUEST = "guest"
 INITIALISED: list[object] = ["initialised"]
 # In place of a first user: the import of a definitions file decides who the first users are.
 LEFT_TO_IMPORT = "", ""

@@ -14,8 +14,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from amqp_server.broker.auth.users import User
-from amqp_server.broker.restore import GUEST
+from amqp_server.broker.auth.users import GUEST, User
 from amqp_server.management.api.errors import Refusal, not_authorised
 from amqp_server.server.node import Node
 

@@ -7,7 +7,7 @@ so it is left out. Queues, exchanges and bindings are added, because the message
 
 import json
 
-from amqp_server.broker.restore import GUEST
+from amqp_server.broker.auth.users import GUEST
 from amqp_server.management.cli.output import Item
 
 # For each section: what an item is called, and the fields that tell one item from another.

@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 
 from amqp_server.broker.auth.passwords import SHA256, hash_password
-from amqp_server.broker.auth.users import FULL_ACCESS
+from amqp_server.broker.auth.users import FULL_ACCESS, GUEST
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.restore import GUEST, INITIALISED
+from amqp_server.broker.restore import INITIALISED
 from amqp_server.management.definitions.fields import Fields, Json, parse_object
 from amqp_server.management.definitions.importing import (
     Plan,

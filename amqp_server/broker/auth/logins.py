@@ -12,8 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 from amqp_server.broker.auth.passwords import SCRYPT, PasswordHash
-from amqp_server.broker.auth.users import User, Users
-from amqp_server.broker.restore import GUEST
+from amqp_server.broker.auth.users import GUEST, User, Users
 
 # Runs a function in a thread, and hands its result to the callback within a later turn.
 Offload = Callable[[Callable[[], bool], Callable[[bool], None]], None]

@@ -15,6 +15,7 @@ from amqp_server.wire.errors import precondition_failed
 
 log = logging.getLogger(__name__)
 
+GUEST = "guest"
 USER_LIMITS = ("max-connections", "max-channels", "max-queues")
 VHOST_LIMITS = ("max-connections", "max-queues")
 FULL_ACCESS = {"configure": ".*", "write": ".*", "read": ".*"}

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgpack
 
+from amqp_server.broker.auth.users import GUEST
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, QueueStorage
-from amqp_server.broker.restore import GUEST, INITIALISED, RESTORERS
+from amqp_server.broker.restore import INITIALISED, RESTORERS
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.delay_queue import delayed_key
 from amqp_server.cluster.queues.queue import shared_form

@@ -41,6 +41,7 @@ class LeaderQueue(LocalQueue):
         self.replicator = Replicator(roles, queue, copy)
         self.machine = self.replicator.machine
         self._roles = roles
+        self._id = queue.id
         self._copy = copy
 
     # Its time as the leader
@@ -89,7 +90,7 @@ class LeaderQueue(LocalQueue):
     def on_replaced(self, placement: Placement) -> None:
         self.close()
         if self.replicator.is_damaged and self._roles.members.me.disk not in placement.in_sync:
-            self._roles.drop_copy(self._copy.queue_id)  # to be made afresh
+            self._roles.drop_copy(self._id)  # to be made afresh
 
     def close(self) -> None:
         super().close()

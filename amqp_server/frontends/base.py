@@ -1,8 +1,8 @@
 """What the rest of the broker knows of a client's connection, whatever protocol it speaks.
 
-A protocol subclasses `ClientConnection` and `ClientChannel`, and gets a line in `protocols.py`.
-It has no socket: the server calls `receive` with what it has read, and after `on_touch` it sends
-the `output`, calls `sent`, and looks at `flow.wants_input` and `state`.
+A protocol subclasses `ClientConnection`, `ClientChannel` and `ClientConsumer`, and gets a line in
+`protocols.py`. It has no socket: the server calls `receive` with what it has read, and after
+`on_touch` it sends the `output`, calls `sent`, and looks at `flow.wants_input` and `state`.
 
     OPENING --open--> OPEN --begin_finishing--> FINISHING --finish--> CLOSED
        |               |
@@ -21,9 +21,9 @@ from collections.abc import Callable
 from typing import ClassVar, Final
 
 from amqp_server.broker.broker import Broker
+from amqp_server.broker.consuming.deliveries import Deliveries
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.queues.backend import Delivery
-from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.session import Session
 from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.frontends.flow import FULL_BYTES, Flow
@@ -219,24 +219,20 @@ class ClientChannel(Job):
         self.session = session
         self.number = number
         self.counters = Counters()
+        self.deliveries = Deliveries(session, self.counters, self.on_ack_timeout)
 
     @property
     def is_waiting(self) -> bool:
         """Whether its input is held until something else has happened, such as a sync."""
         raise NotImplementedError
 
-    def consumers(self) -> list[Consumer]:
-        raise NotImplementedError
-
-    def cancel_consumers(self) -> None:
-        raise NotImplementedError
-
-    def count_unacked(self) -> int:
+    def on_ack_timeout(self, timeout_ms: int) -> None:
+        """The client has held a delivery for too long. End the channel, which gives it back."""
         raise NotImplementedError
 
     def held(self) -> list[Delivery]:
         """The deliveries that are not settled yet, also those in an open transaction."""
-        raise NotImplementedError
+        return self.deliveries.unacked.all()
 
     def describe(self) -> dict[str, object]:
         """The protocol's own fields in the HTTP API."""
@@ -246,7 +242,7 @@ class ClientChannel(Job):
         """Fail its open transaction, if that holds publishes which are routed already."""
 
     def discard(self) -> None:
-        """The connection is ending: give everything back, and leave `open_channels`."""
+        """The connection is ending: call `deliveries.release`, and leave `open_channels`."""
         raise NotImplementedError
 
 
@@ -254,4 +250,4 @@ def cancel_consumers(connections: list[ClientConnection]) -> None:
     """Do this before closing them, so that none is sent the messages that another gives back."""
     for connection in connections:
         for channel in connection.open_channels():
-            channel.cancel_consumers()
+            channel.deliveries.cancel_all()

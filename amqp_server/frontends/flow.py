@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Final
 
 from amqp_server.broker.broker import Broker
-from amqp_server.frontends.amqp091.consumer import Stalled
+from amqp_server.broker.queues.consumers import StalledConsumers
 from amqp_server.frontends.turn_budget import TurnBudget
 from amqp_server.runtime.scheduler import Callback, Job, Scheduler
 from amqp_server.wire.errors import precondition_failed
@@ -41,7 +41,7 @@ class Flow:
         self.is_blocked = False  # by an alarm
         self.is_paused = False  # while a password is checked, and once it is closing
         self.budget = TurnBudget(broker.scheduler)
-        self.stalled = Stalled()  # consumers that wait for the output to drain
+        self.stalled = StalledConsumers()  # consumers that wait for the output to drain
         self._broker = broker
         self._scheduler: Scheduler = broker.scheduler
         self._output = output
@@ -54,7 +54,7 @@ class Flow:
     def on_sent(self) -> None:
         self.delivered_mark = min(self.delivered_mark, self._output.size_bytes)
         if not self.is_full():
-            self.stalled.wake()
+            self.stalled.run()
             while self._when_drained:
                 self._scheduler.soon(self._when_drained.pop())
 

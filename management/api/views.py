@@ -2,11 +2,10 @@
 
 import socket
 
-from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.frontends.amqp091.consumer import ChannelConsumer
 from amqp_server.frontends.base import ClientChannel, ClientConnection
+from amqp_server.frontends.consumer import ClientConsumer
 from amqp_server.management.api.leaders import (
     copies_view,
     delayed_backlogs,
@@ -68,9 +67,9 @@ def exchange_view(exchange: Exchange, figures: Json) -> Json:
     return exchange_json(exchange) | _policy(exchange) | figures
 
 
-def consumers_of(queue: Queue) -> list[ChannelConsumer]:
+def consumers_of(queue: Queue) -> list[ClientConsumer]:
     """Those on this node's channels."""
-    return [each for each in queue.consumers.all if isinstance(each, ChannelConsumer)]
+    return [each for each in queue.consumers.all if isinstance(each, ClientConsumer)]
 
 
 def queue_view(rates: Rates, queue: Queue) -> Json:
@@ -135,8 +134,7 @@ def _channel_details(rates: Rates, channel: ClientChannel) -> Json:
     }
 
 
-def consumer_view(rates: Rates, consumer: Consumer) -> Json:
-    assert isinstance(consumer, ChannelConsumer)
+def consumer_view(rates: Rates, consumer: ClientConsumer) -> Json:
     queue, channel = consumer.queue, consumer.channel
     active = "single_active" if queue.settings.single_active_consumer else "up"
     return {
@@ -157,14 +155,19 @@ def consumer_view(rates: Rates, consumer: Consumer) -> Json:
     }
 
 
+def channel_consumers(rates: Rates, channel: ClientChannel) -> list[Json]:
+    consumers = channel.deliveries.consumers.values()
+    return [consumer_view(rates, it) for it in consumers if isinstance(it, ClientConsumer)]
+
+
 def channel_view(rates: Rates, channel: ClientChannel) -> Json:
     return {
         **_channel_details(rates, channel),
         **statistics(rates.measure(channel)),
         "vhost": channel.session.vhost.name,
         "connection_details": _peer(channel.connection),
-        "consumer_count": len(channel.consumers()),
-        "messages_unacknowledged": channel.count_unacked(),
+        "consumer_count": len(channel.deliveries.consumers),
+        "messages_unacknowledged": channel.deliveries.unacked.count,
         **channel.describe(),
     }
 

@@ -2,11 +2,11 @@ import random
 
 import pytest
 
+from amqp_server.broker.consuming.unacked import Unacked
 from amqp_server.broker.queues.backend import Delivery
 from amqp_server.broker.restore import restore_broker
 from amqp_server.broker.session import Session
 from amqp_server.broker.topology import declare_queue
-from amqp_server.frontends.amqp091.unacked import Unacked
 from amqp_server.persistence.disk import Directory
 from amqp_server.persistence.message import Message
 from amqp_server.persistence.recovery import open_store

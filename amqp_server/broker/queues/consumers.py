@@ -1,4 +1,4 @@
-"""A queue's consumers, and whose turn it is to get the next message."""
+"""A queue's consumers: how much each may hold, and whose turn it is to get the next message."""
 
 # Compiled with mypyc.
 
@@ -7,6 +7,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.queues.settings import UNLIMITED
+from amqp_server.runtime.scheduler import Job
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.tables import Table
 
@@ -17,11 +19,35 @@ MAX_CONSUMERS: Final = 65_535  # of one queue
 MAX_PRIORITIES: Final = 256  # different ones among them
 
 
+class SharedPrefetch:
+    """The limit on all consumers of one channel together."""
+
+    def __init__(self, ceiling: int = UNLIMITED) -> None:
+        self.count = 0  # as the client has set it; with 0, the broker's `ceiling` applies
+        self.limit = self._ceiling = ceiling
+        self.held = 0
+        self.members = 0  # counted only where the channel is on another node
+        self.stalled = StalledConsumers()
+
+    def is_full(self) -> bool:
+        return self.limit <= self.held
+
+    def set(self, count: int) -> None:
+        self.count = count
+        self.limit = count or self._ceiling
+
+
 class Consumer:
     """A subscription to a queue, as the queue sees it."""
 
     def __init__(
-        self, queue: Queue, tag: str, no_ack: bool, exclusive: bool, arguments: Table
+        self,
+        queue: Queue,
+        tag: str,
+        no_ack: bool,
+        exclusive: bool,
+        arguments: Table,
+        shared: SharedPrefetch,
     ) -> None:
         self.queue = queue
         self.tag = tag
@@ -31,21 +57,39 @@ class Consumer:
         priority = arguments.values.get("x-priority")
         self.priority = priority if isinstance(priority, int) else 0
         self.prefetch = 0
+        self.shared = shared
         self.unacked = 0
+        self.served_at = 0  # grows with each delivery, to order it among `StalledConsumers`
         self.is_active = False  # subscribed, and not standing by for a single active consumer
         self.in_line = False
         self.served_ms = 0  # in a cluster, tells a new leader which one was the single active one
 
     def has_room(self) -> bool:
         """After saying no, call the queue's `wake` when that may have changed."""
-        raise NotImplementedError
+        if 0 < self.prefetch <= self.unacked:
+            return False
+        if self.shared.is_full():  # as in RabbitMQ, this stops those without acks too
+            self.shared.stalled.add(self)
+            return False
+        return True
 
-    def shared_limit(self) -> tuple[int, int]:
-        """A number for its channel, and how much all consumers there may hold; 0 is no limit."""
-        return 0, 0
+    def count_delivered(self) -> None:
+        self.unacked += 1
+        self.shared.held += 1
 
-    def is_at_shared_limit(self) -> bool:
-        return False
+    def count_settled(self) -> None:
+        shared = self.shared
+        self.unacked -= 1
+        shared.held -= 1
+        if shared.count or shared.held + 1 == shared.limit:
+            shared.stalled.add(self)  # the room is for whichever consumer's turn it is
+            self.queue.scheduler.soon(shared.stalled)
+        else:
+            self.queue.wake(self)
+
+    def stop_waiting(self) -> None:
+        """It is no longer subscribed."""
+        self.shared.stalled.discard(self)
 
     def deliver(self, delivery: Delivery) -> None:
         raise NotImplementedError
@@ -53,6 +97,32 @@ class Consumer:
     def cancelled(self) -> None:
         """The queue is gone."""
         raise NotImplementedError
+
+
+def _served_at(consumer: Consumer) -> int:
+    return consumer.served_at
+
+
+class StalledConsumers(Job):
+    """Consumers that wait for something they share. Whoever was served longest ago goes first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._consumers: dict[Consumer, None] = {}
+
+    def add(self, consumer: Consumer) -> None:
+        self._consumers[consumer] = None
+
+    def discard(self, consumer: Consumer) -> None:
+        self._consumers.pop(consumer, None)
+
+    def run(self) -> None:
+        """Wake them all. Those that still have no room come back."""
+        if self._consumers:
+            consumers = sorted(self._consumers, key=_served_at)
+            self._consumers.clear()
+            for consumer in consumers:
+                consumer.queue.wake(consumer)
 
 
 class Line:

@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
+from amqp_server.broker.queues.consumers import SharedPrefetch
 from amqp_server.cluster.links.messages import ANSWER
 from amqp_server.cluster.links.peer_link import PeerLink
 from amqp_server.cluster.placement import Member
@@ -19,7 +20,7 @@ from amqp_server.server.tls import TlsFilter
 from amqp_server.wire.errors import ChannelError, ReplyCode
 
 if TYPE_CHECKING:
-    from amqp_server.cluster.queues.host import Host, PeerConsumer, SharedPrefetch
+    from amqp_server.cluster.queues.host import Host, PeerConsumer
     from amqp_server.cluster.queues.remote_queue import RemoteQueue
 
 log: Final = logging.getLogger(__name__)

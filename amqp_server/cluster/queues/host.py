@@ -8,7 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, Final
 
 from amqp_server.broker.queues.backend import ACKNOWLEDGE, FAIL, UNSENT, Delivery
-from amqp_server.broker.queues.consumers import Consumer
+from amqp_server.broker.queues.consumers import Consumer, SharedPrefetch
 from amqp_server.broker.routing.receipts import Receipts
 from amqp_server.cluster.links.messages import ATTACHED, DELIVER, DETACHED, RECEIPT
 from amqp_server.cluster.links.peers import Peer
@@ -23,53 +23,35 @@ if TYPE_CHECKING:
 WINDOW_BYTES: Final = 512 * 1024  # on the way to one consumer
 
 
-class SharedPrefetch:
-    """A channel elsewhere, as far as its consumers of this node's queues go."""
-
-    def __init__(self) -> None:
-        self.limit = 0
-        self.held = 0
-        self.members: dict[PeerConsumer, None] = {}  # whoever was served longest ago first
-
-    def wake(self) -> None:
-        for member in list(self.members):
-            member.queue.wake(member)
-
-
 class PeerConsumer(Consumer):
     def __init__(self, host: Host, number: int, terms: list[Any], channel: int) -> None:
-        super().__init__(host.queue, terms[0], terms[1], terms[2], Table(terms[3]))
+        shared = host.peer.shares.get(channel) or SharedPrefetch()
+        super().__init__(host.queue, terms[0], terms[1], terms[2], Table(terms[3]), shared)
         self.number = number
         self.channel = channel
-        self.share = host.peer.shares.get(channel) or SharedPrefetch()
         self.under_way: deque[tuple[Delivery, int]] = deque()  # not yet passed to the client
         self.under_way_bytes = 0
         self.is_paused = False
         self._host = host
 
     def has_room(self) -> bool:
-        share, peer = self.share, self._host.peer
+        peer = self._host.peer
         if not peer.takes_deliveries():
             peer.stalled[self] = None
             return False
-        is_full = 0 < self.prefetch <= self.unacked or 0 < share.limit <= share.held
-        return not (is_full or self.is_paused) and self.under_way_bytes < WINDOW_BYTES
+        return not self.is_paused and self.under_way_bytes < WINDOW_BYTES and super().has_room()
 
     def deliver(self, delivery: Delivery) -> None:
         host, message = self._host, delivery.hand_over()
         size_bytes = message.memory_bytes
         self.under_way.append((delivery, size_bytes))
         self.under_way_bytes += size_bytes
-        self.count_held(1)
-        if self.share.limit:
-            self.share.members[self] = self.share.members.pop(self)
+        if self.shared.count:
+            self.served_at = host.peer.next_number()
+        if not self.no_ack:
+            self.count_delivered()
         fields = host.lend(delivery, message, self.no_ack)
         host.peer.send([DELIVER, host.number, self.number, *fields], size_bytes)
-
-    def count_held(self, change: int) -> None:
-        if not self.no_ack:
-            self.unacked += change
-            self.share.held += change
 
     def cancelled(self) -> None:
         """Its own node learns that the queue is gone, and tells the client."""
@@ -131,8 +113,8 @@ class Host(Receipts):
         future = self.queue.subscribe(consumer)
         self._consumers[number] = consumer
         self._leader.absent.on_subscribed(self.peer, consumer, served_ms)
-        self.peer.shares[consumer.channel] = consumer.share
-        consumer.share.members[consumer] = None
+        self.peer.shares[consumer.channel] = consumer.shared
+        consumer.shared.members += 1
         self.on_limits(number, limits[0], limits[2])
         consumer.is_paused = limits[2] > 0
         return future
@@ -140,7 +122,8 @@ class Host(Receipts):
     def on_limits(self, number: int, prefetch: int, shared: int) -> None:
         consumer = self._consumers.get(number)
         if consumer is not None:
-            consumer.prefetch, consumer.share.limit, consumer.is_paused = prefetch, shared, False
+            consumer.prefetch, consumer.is_paused = prefetch, False
+            consumer.shared.set(shared)
             self.queue.wake(consumer)
 
     def on_passed(self, number: int, count: int) -> None:
@@ -161,15 +144,16 @@ class Host(Receipts):
         while consumer.under_way:
             delivery = consumer.under_way.popleft()[0]
             del self._lent[delivery.seq]
-            consumer.count_held(-1)
             delivery.settle(UNSENT)
-        consumer.share.wake()
+            if not consumer.no_ack:
+                consumer.count_settled()
 
     def _unsubscribe(self, consumer: PeerConsumer) -> None:
         del self._consumers[consumer.number]
-        del consumer.share.members[consumer]
+        consumer.stop_waiting()
+        consumer.shared.members -= 1
         self.peer.stalled.pop(consumer, None)
-        if not consumer.share.members:
+        if not consumer.shared.members:
             del self.peer.shares[consumer.channel]
         self.queue.unsubscribe(consumer)
 
@@ -178,12 +162,8 @@ class Host(Receipts):
         delivery.settle(how)
         self.queue.counters.ack += how == ACKNOWLEDGE
         consumer = delivery.consumer
-        if isinstance(consumer, PeerConsumer):
-            consumer.count_held(-1)
-            if consumer.share.limit:
-                consumer.share.wake()
-            else:
-                self.queue.wake(consumer)
+        if isinstance(consumer, PeerConsumer) and not consumer.no_ack:
+            consumer.count_settled()
 
     def close(self) -> None:
         self.run()

@@ -60,7 +60,7 @@ class RemoteConsumer(Job):
         if passed:
             self.consumer.served_ms = self._remote.queue.scheduler.now_ms
             self._remote.send([PASSED, self._remote.number, self.number, passed])
-        is_limited = self.limits[2] > 0 and self.consumer.is_at_shared_limit()
+        is_limited = self.limits[2] > 0 and self.consumer.shared.is_full()
         if self.inbox and (is_limited or peer.inbox_bytes > MAX_DELIVERY_BYTES):
             self.empty_inbox()
             self.is_paused = self.is_pausing = True
@@ -86,8 +86,8 @@ class RemoteConsumer(Job):
 
 
 def _limits_of(consumer: Consumer) -> tuple[int, int, int]:
-    channel, shared = consumer.shared_limit()
-    return consumer.prefetch, channel, shared
+    """Its own prefetch, a number for its channel, and the prefetch that it shares there."""
+    return consumer.prefetch, id(consumer.shared), consumer.shared.count
 
 
 class RemoteQueue(Backend):

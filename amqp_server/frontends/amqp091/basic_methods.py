@@ -50,15 +50,17 @@ def consume(
     arguments: Table,
 ) -> None:
     session, tag = channel.session, tag or random_name("amq.ctag-")
-    if channel.deliveries.has_tag(tag):
+    if tag in channel.deliveries.consumers or _is_reply_tag(channel, tag):
         raise not_allowed(f"attempt to reuse consumer tag '{tag}'")
     reply = None if nowait else encode_method(Basic.ConsumeOk, tag)
     check_consumer_values(arguments.values, session.vhost.describe("queue", name))
     session.admit("consumer", tag, arguments)
 
     def start(queue: Queue) -> None:
-        consumer = ChannelConsumer(channel, queue, tag, no_ack, exclusive, arguments)
-        channel.wait_for(channel.deliveries.start(consumer), lambda _: _announce(consumer, reply))
+        notices = channel.cancel_notices
+        consumer = ChannelConsumer(channel, notices, queue, tag, no_ack, exclusive, arguments)
+        started = channel.deliveries.start(consumer)
+        channel.wait_for(started, lambda _: _announce(channel, consumer, reply))
 
     if name.encode() == DIRECT_REPLY_TO:
         _consume_replies(channel, tag, no_ack, reply)
@@ -69,24 +71,29 @@ def consume(
         start(session.queue(queue_name(channel, name), "read"))
 
 
-def _announce(consumer: ChannelConsumer, reply: bytes | None) -> None:
+def _announce(channel: Channel, consumer: ChannelConsumer, reply: bytes | None) -> None:
     if consumer not in consumer.queue.consumers.all:
         raise not_found(f"{consumer.queue.describe()} has just been deleted, or is down")
-    consumer.channel.reply(reply)
-    consumer.is_announced = True
-    consumer.queue.wake(consumer)
+    channel.reply(reply)
+    consumer.announce()
+
+
+def _is_reply_tag(channel: Channel, tag: str) -> bool:
+    return channel.reply_consumer is not None and channel.reply_consumer.tag == tag
 
 
 def _consume_replies(channel: Channel, tag: str, no_ack: bool, reply: bytes | None) -> None:
-    if channel.deliveries.reply_consumer is not None:
+    if channel.reply_consumer is not None:
         raise precondition_failed("reply consumer already set")
     if not no_ack:
         raise precondition_failed("reply consumer cannot acknowledge")
-    channel.deliveries.reply_consumer = ReplyConsumer(channel, tag)
+    channel.reply_consumer = ReplyConsumer(channel, channel.publishing.publisher, tag)
     channel.reply(reply)
 
 
 def cancel(channel: Channel, tag: str, nowait: bool) -> None:
+    if _is_reply_tag(channel, tag):
+        channel.stop_replies()
     channel.deliveries.cancel(tag)
     reply = None if nowait else encode_method(Basic.CancelOk, tag)
     channel.reply_after(all_of(channel.deliveries.barriers()), reply)

@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING, Any, Final
 
 from pamqp import commands
 
-from amqp_server.broker.queues.backend import Delivery
-from amqp_server.broker.queues.consumers import Consumer
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, FAIL, RETURN, Delivery
 from amqp_server.broker.session import Session
 from amqp_server.frontends.amqp091.channel_state import (
     BLOCK,
     BLOCKED,
+    CLOSE,
     CLOSED,
     CLOSING,
     CLOSING_WAITING,
     END,
-    FAIL,
     KEEP_ORDER,
     RESUME,
     RUNNING,
@@ -33,7 +32,8 @@ from amqp_server.frontends.amqp091.channel_state import (
     WAITING,
     Event,
 )
-from amqp_server.frontends.amqp091.deliveries import Deliveries
+from amqp_server.frontends.amqp091.consumer import CancelNotices
+from amqp_server.frontends.amqp091.direct_reply import ReplyConsumer
 from amqp_server.frontends.amqp091.handlers import HANDLERS, is_nowait_change
 from amqp_server.frontends.amqp091.publishing import Publishing
 from amqp_server.frontends.amqp091.transaction import Transaction
@@ -41,7 +41,13 @@ from amqp_server.frontends.base import ClientChannel
 from amqp_server.frontends.turn_budget import METHOD_COST
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.log_limit import limited_log
-from amqp_server.wire.errors import ChannelError, FatalError, ReplyCode, unexpected
+from amqp_server.wire.errors import (
+    ChannelError,
+    FatalError,
+    ReplyCode,
+    precondition_failed,
+    unexpected,
+)
 from amqp_server.wire.frames import (
     ACK,
     BODY,
@@ -94,7 +100,8 @@ class Channel(ClientChannel):
         self._unsynced: Future | None = None  # the last of a row of changes with `nowait`
         self._held: deque[tuple[int, bytes]] = deque()
         self.publishing = Publishing(self)
-        self.deliveries = Deliveries(self)
+        self.reply_consumer: ReplyConsumer | None = None
+        self.cancel_notices = CancelNotices(connection, number)
 
     def _step(self, event: Event) -> bool:
         """The only place where the state changes. Say whether it did."""
@@ -110,18 +117,9 @@ class Channel(ClientChannel):
     def is_closing(self) -> bool:
         return self._state in (CLOSING, CLOSING_WAITING, CLOSED)
 
-    def consumers(self) -> list[Consumer]:
-        return list(self.deliveries.consumers.values())
-
-    def cancel_consumers(self) -> None:
-        self.deliveries.cancel_all()
-
-    def count_unacked(self) -> int:
-        return self.deliveries.unacked.count
-
     def held(self) -> list[Delivery]:
         uncommitted = [] if self.transaction is None else self.transaction.settlements
-        return [delivery for delivery, _ in uncommitted] + self.deliveries.unacked.all()
+        return [delivery for delivery, _ in uncommitted] + super().held()
 
     def describe(self) -> dict[str, object]:
         confirms, transaction = self.publishing.confirms, self.transaction
@@ -130,7 +128,7 @@ class Channel(ClientChannel):
             "confirm": confirms.is_on,
             "transactional": transaction is not None,
             "prefetch_count": self.deliveries.consumer_prefetch,
-            "global_prefetch_count": self.deliveries.shared_prefetch,
+            "global_prefetch_count": self.deliveries.shared.count,
             "messages_unconfirmed": confirms.unconfirmed(),
             "messages_uncommitted": 0 if transaction is None else len(transaction.publishes),
             "acks_uncommitted": 0 if transaction is None else len(transaction.settlements),
@@ -173,18 +171,27 @@ class Channel(ClientChannel):
             else:
                 self.publishing.on_publish(data, at + 4, end)
         elif index == ACK:
-            self.deliveries.ack(read_tag(data, at + 4, end), data[end - 1] & 1 != 0)
+            self._settle(read_tag(data, at + 4, end), data[end - 1] & 1 != 0, ACKNOWLEDGE)
         elif index == NACK:
             tag = read_tag(data, at + 4, end)
-            self.deliveries.nack(tag, data[end - 1] & 1 != 0, data[end - 1] & 2 != 0)
+            self._settle(tag, data[end - 1] & 1 != 0, RETURN if data[end - 1] & 2 else DISCARD)
         elif index == REJECT:
-            self.deliveries.reject(read_tag(data, at + 4, end), data[end - 1] & 1 != 0)
+            tag = read_tag(data, at + 4, end)
+            self._settle(tag, False, FAIL if data[end - 1] & 1 else DISCARD)
         elif index == GET and self.connection.flow.is_full():
             self._put_off(data[at:end], WAIT)
             self.connection.flow.when_drained(self)
         else:
             self._on_control_method(index, decode_arguments(index, data[at + 4 : end]))
             self.spend(METHOD_COST + (end - at) // 16)
+
+    def _settle(self, tag: int, multiple: bool, how: int) -> None:
+        if self.transaction is not None:
+            self.transaction.settle(self.deliveries.unacked.pop_some(tag, multiple), how)
+            return
+        unfinished = self.deliveries.settle_tag(tag, multiple, how)
+        if unfinished is not None and not self.is_waiting:
+            self.reply_after(unfinished, None)
 
     def _on_control_method(self, index: int, arguments: list[object]) -> None:
         if index == commands.Channel.Close.index:
@@ -309,9 +316,16 @@ class Channel(ClientChannel):
         log.info("closing channel %d of the connection from %s: %s", self.number, client, error)
         self._release()
         self.unblock()
-        self._step(FAIL)
+        self._step(CLOSE)
         self.publishing.confirms.close()
         self.send(encode_close(commands.Channel.Close, error, method_index))
+
+    def on_ack_timeout(self, timeout_ms: int) -> None:
+        detail = (
+            f"delivery acknowledgement on channel {self.number} timed out. "
+            f"Timeout value used: {timeout_ms} ms"
+        )
+        self.fail(precondition_failed(detail), 0)
 
     def fail_uncommitted(self, error: ChannelError) -> None:
         if self.transaction is not None and self.transaction.publishes:
@@ -333,10 +347,16 @@ class Channel(ClientChannel):
         self._owner.just_closed.add(self.number)
         self.send(encode_method(commands.Channel.CloseOk))
 
+    def stop_replies(self) -> None:
+        consumer, self.reply_consumer = self.reply_consumer, None
+        if consumer is not None:
+            consumer.stop()
+
     def _release(self) -> None:
         if self.transaction is not None:
             self.transaction.rollback()
         self.publishing.forget_content()
+        self.stop_replies()
         self.deliveries.release()
         awaited, self._awaited = self._awaited, None
         if awaited is not None:

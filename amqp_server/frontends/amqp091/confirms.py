@@ -9,18 +9,14 @@ Publishes that wait for other nodes are followed without confirms too, to bound 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from amqp_server.broker.routing.receipts import Receipt, Receipts
+from amqp_server.frontends.base import ClientChannel
 from amqp_server.persistence.message import Message
 from amqp_server.wire.frames import ACK, NACK
 
-if TYPE_CHECKING:
-    from amqp_server.frontends.amqp091.channel import Channel
-
 
 class Confirms(Receipts):
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: ClientChannel) -> None:
         super().__init__(channel.session.broker.catalog)
         self.is_on = False
         self._channel = channel

@@ -4,32 +4,30 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.publisher import Publisher
 from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, REFUSED, Receipt
 from amqp_server.broker.routing.routes import MAX_UNSENT_REPLY_BYTES, REPLY_PREFIX
 from amqp_server.broker.topology import random_name
+from amqp_server.frontends.base import ClientChannel
 from amqp_server.persistence.message import Message
 from amqp_server.wire.properties import Summary
 
-if TYPE_CHECKING:
-    from amqp_server.frontends.amqp091.channel import Channel
-
 
 class ReplyConsumer(Destination):
-    def __init__(self, channel: Channel, tag: str) -> None:
+    def __init__(self, channel: ClientChannel, publisher: Publisher, tag: str) -> None:
         prefix = REPLY_PREFIX.decode() + channel.session.broker.other_nodes.reply_mark
         super().__init__("reply", channel.session.vhost.name, random_name(prefix), False)
         self.tag = tag
         self._channel = channel
         self._is_stopped = False
-        channel.publishing.publisher.reply_address = self.name
+        self._publisher = publisher
+        publisher.reply_address = self.name
         channel.session.vhost.routing.addressable[self.name.encode()] = self
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._channel.publishing.publisher.reply_address = None
+        self._publisher.reply_address = None
         del self._channel.session.vhost.routing.addressable[self.name.encode()]
         self._channel.session.broker.version += 1
 

@@ -151,13 +151,13 @@ def delete_queue(
     channel: Channel, name: str, if_unused: bool, if_empty: bool, nowait: bool
 ) -> None:
     queue = topology.deletable_queue(channel.session, queue_name(channel, name))
-    channel.deliveries.hold_cancels()
+    channel.cancel_notices.hold()
     removed = (
         channel.change(lambda: 0) if queue is None else queue.backend.delete(if_unused, if_empty)
     )
 
     def report(count: int) -> None:
         channel.reply(_payload(nowait, Queue.DeleteOk, count))
-        channel.deliveries.send_cancels()
+        channel.cancel_notices.send_held()
 
     channel.wait_for(channel.unless_nowait(removed, nowait), report)

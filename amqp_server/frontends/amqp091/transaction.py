@@ -56,8 +56,9 @@ class Transaction:
             )
         self.publishes.append((message, summary, destinations, mandatory))
 
-    def settle(self, delivery: Delivery, how: int) -> None:
-        self.settlements.append((delivery, how))
+    def settle(self, deliveries: list[Delivery], how: int) -> None:
+        for delivery in deliveries:
+            self.settlements.append((delivery, how))
 
     def commit(self, then: Callable[[object], None]) -> None:
         """As in RabbitMQ, a queue that refuses a publish fails the commit, and the rest stands."""

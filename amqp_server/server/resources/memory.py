@@ -28,7 +28,7 @@ _MAX_PREFETCH = 0xFFFF
 
 def hoarded_bytes(connection: ClientConnection) -> int:
     """What only that client, or closing its connection, can free."""
-    unacked = sum(channel.count_unacked() for channel in connection.open_channels())
+    unacked = sum(channel.deliveries.unacked.count for channel in connection.open_channels())
     return (
         connection.flow.unfinished_bytes + connection.output.size_bytes + unacked * _DELIVERY_BYTES
     )

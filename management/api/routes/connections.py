@@ -14,10 +14,10 @@ from amqp_server.management.api.errors import not_authorised
 from amqp_server.management.api.peers import ask, ask_each, ask_others, linked_peers, shared
 from amqp_server.management.api.routes.queues import consumer_rows
 from amqp_server.management.api.views import (
+    channel_consumers,
     channel_name,
     channel_view,
     connection_view,
-    consumer_view,
 )
 from amqp_server.management.definitions.fields import Json
 
@@ -159,7 +159,7 @@ async def list_channels(call: Call) -> Response:
 def get_channel(call: Call) -> Json:
     channels = _named_connection(call, _path_name(call) or "").open_channels()
     channel = find({channel_name(each): each for each in channels}, call.path["channel"])
-    consumers = [consumer_view(call.rates, it) for it in channel.consumers()]
+    consumers = channel_consumers(call.rates, channel)
     return channel_view(call.rates, channel) | {"consumer_details": consumers}
 
 

@@ -58,7 +58,7 @@ def object_totals(call: Call) -> dict[str, int]:
     return {
         "connections": len(connections),
         "channels": len(channels),
-        "consumers": sum(len(channel.consumers()) for channel in channels),
+        "consumers": sum(len(channel.deliveries.consumers) for channel in channels),
         **_definition_totals(call),
     }
 

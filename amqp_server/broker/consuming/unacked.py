@@ -77,6 +77,9 @@ class Unacked:
         self._start = max(self._start, end)
         return popped + last
 
+    def pop_some(self, tag: int, multiple: bool) -> list[Delivery]:
+        return self.pop_through(tag) if multiple else [self.pop(tag)]
+
     def restore(self, deliveries: list[Delivery]) -> None:
         """Put back some that were popped."""
         for delivery in deliveries:

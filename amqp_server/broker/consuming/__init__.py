@@ -1,0 +1,1 @@
+"""What a client holds while it consumes, and how it settles that, in any protocol."""

@@ -13,7 +13,7 @@ from amqp_server.broker.auth.users import User, is_at_limit
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.publisher import Publisher
-from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.future import Future, all_of, resolved
 from amqp_server.wire.errors import ChannelError, ReplyCode, not_allowed
 from amqp_server.wire.tables import Table
 
@@ -53,8 +53,11 @@ class Session(Caller):
         del self.vhost.sessions[self]
         del self.user.sessions[self]
         self.on_evict = None
-        holds_nothing = not (self.client_ids or self.exclusive_queues)
-        return resolved() if holds_nothing else self.broker.catalog.tidy(self._let_go)
+        if not (self.client_ids or self.exclusive_queues):
+            return resolved()
+        backends = [self.vhost.queues[name].local for name in self.exclusive_queues]
+        flushed = all_of([each.flush_dead_letters() for each in backends if each is not None])
+        return flushed.then(lambda _: self.broker.catalog.tidy(self._let_go))
 
     def _let_go(self) -> None:
         for client_id in list(self.client_ids):

@@ -58,7 +58,9 @@ def exchange_figures(rates: Rates, exchange: Exchange) -> Json:
     """This node's."""
     figures = statistics(rates.measure(exchange))
     if exchange.delay is not None:
-        figures["messages_delayed"] = sum(each.ready for each in delayed_backlogs(exchange))
+        figures["messages_delayed"] = sum(
+            it.ready + it.out - it.damaged for it in delayed_backlogs(exchange)
+        )
         figures["messages_damaged"] = sum(each.damaged for each in delayed_backlogs(exchange))
     return figures
 

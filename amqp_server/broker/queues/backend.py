@@ -15,7 +15,7 @@ from mypy_extensions import mypyc_attr
 
 from amqp_server.broker.routing.receipts import Receipt
 from amqp_server.persistence.message import NEVER, Message
-from amqp_server.runtime.future import Future
+from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.properties import Summary
 
 if TYPE_CHECKING:
@@ -138,6 +138,10 @@ class LocalBackend(Backend):
 
     def is_mirrored(self) -> bool:
         return False
+
+    def flush_dead_letters(self) -> Future:
+        """Ready once they have reached their next queues, or can't for the time being."""
+        return resolved()
 
     def on_settings_changed(self) -> None:
         raise NotImplementedError

@@ -4,8 +4,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.wire.errors import not_found, precondition_failed
 
@@ -28,13 +26,3 @@ def check_and_delete(queue: Queue, if_unused: bool, if_empty: bool) -> int:
         raise precondition_failed(f"{subject} in use")
     queue.context.delete_queue(queue)
     return figures.ready + figures.delayed + figures.damaged
-
-
-def auto_delete(queue: Queue) -> None:
-    """Delete it, unless it has a consumer by the time that can be done."""
-    queue.auto_deletion = queue.context.services.catalog.tidy(partial(_delete_if_unused, queue))
-
-
-def _delete_if_unused(queue: Queue) -> None:
-    if not queue.consumers.all:
-        check_and_delete(queue, False, False)

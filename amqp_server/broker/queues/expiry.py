@@ -10,6 +10,7 @@ from amqp_server.broker.queues.dead_letters import DeadLetters
 from amqp_server.broker.queues.dispatcher import Dispatcher
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import UNLIMITED
+from amqp_server.broker.routing.forward_limits import RETRY_MS
 from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.due import due_messages
@@ -68,6 +69,7 @@ class QueueExpiry:
 
     def __init__(self, queue: Queue, on_expired: Callable[[], None]) -> None:
         self.waiting_gets = 0
+        self.is_deserted = False  # it is an auto-delete queue, and has lost its last consumer
         self._queue = queue
         self._on_expired = on_expired
         self._renewed_ms = 0
@@ -78,15 +80,19 @@ class QueueExpiry:
         if self._queue.settings.expires_ms != UNLIMITED:
             self._timer.set_by(self._renewed_ms + self._queue.settings.expires_ms)
 
+    def look_again_later(self) -> None:
+        """It is unused, but couldn't be deleted yet."""
+        self._timer.set_by(self._queue.scheduler.now_ms + RETRY_MS)
+
     def _on_timer(self) -> None:
         queue = self._queue
-        if queue.consumers.all or self.waiting_gets or queue.settings.expires_ms == UNLIMITED:
+        if queue.consumers.all or self.waiting_gets:
             return
         due_ms = self._renewed_ms + queue.settings.expires_ms
-        if due_ms > queue.scheduler.now_ms:
-            self._timer.set(due_ms)
-        else:
+        if self.is_deserted or due_ms <= queue.scheduler.now_ms:
             self._on_expired()
+        elif queue.settings.expires_ms != UNLIMITED:
+            self._timer.set(due_ms)
 
     def stop(self) -> None:
         self._timer.stop()

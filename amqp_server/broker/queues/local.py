@@ -19,7 +19,7 @@ from amqp_server.broker.queues.backend import (
 )
 from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.dead_letters import DeadLetters
-from amqp_server.broker.queues.deletion import auto_delete, check_and_delete
+from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.dispatcher import Dispatcher
 from amqp_server.broker.queues.expiry import MessageExpiry, QueueExpiry
 from amqp_server.broker.queues.length_limit import LengthLimit
@@ -132,7 +132,7 @@ class LocalQueue(LocalBackend):
         if self.queue.consumers.all:
             return
         if self.queue.definition.auto_delete and not self._services.is_stopping:
-            self._on_unused()
+            self._on_deserted()
         else:
             self._queue_expiry.renew()
 
@@ -263,14 +263,32 @@ class LocalQueue(LocalBackend):
     def _after_purge(self, count: int) -> Future:
         return self._services.catalog.all_synced(count)
 
+    def flush_dead_letters(self) -> Future:
+        outbox = self._dead_letters.outbox
+        return outbox.flush() if outbox is not None and outbox.count() else resolved()
+
     def delete(self, if_unused: bool, if_empty: bool) -> Future:
         if not self.is_closed:
             self._expiry.sweep(CHORE_MESSAGES)
         action = partial(check_and_delete, self.queue, if_unused, if_empty)
-        return self._services.catalog.change(action)
+        return self.flush_dead_letters().then(lambda _: self._services.catalog.change(action))
+
+    def _on_deserted(self) -> None:
+        self._queue_expiry.is_deserted = True
+        self._on_unused()
 
     def _on_unused(self) -> None:
-        auto_delete(self.queue)
+        tidy, flushed = self._services.catalog.tidy, self.flush_dead_letters()
+        self.queue.auto_deletion = flushed.then(lambda _: tidy(self._delete_if_unused))
+
+    def _delete_if_unused(self) -> None:
+        """No client has asked for this, so it waits for as long as dead letters do."""
+        if self.is_closed or self.queue.consumers.all:
+            return
+        if self.figures().dead_letters:
+            self._queue_expiry.look_again_later()
+        else:
+            check_and_delete(self.queue, False, False)
 
     def barrier(self) -> Future:
         return resolved()
@@ -283,9 +301,7 @@ class LocalQueue(LocalBackend):
         figures.received, figures.acknowledged = backlog.received, backlog.acknowledged
         figures.delayed = 0 if self.waiting is None else self.waiting.backlog.ready
         figures.dead_letters = 0 if self._stalled is None else len(self._stalled.settlements)
-        if outbox is not None:
-            letters = outbox.backlog
-            figures.dead_letters += letters.ready + letters.out - letters.damaged
+        figures.dead_letters += 0 if outbox is None else outbox.count()
         for each in self.backlogs():
             if each is not None:
                 figures.damaged += each.damaged

@@ -29,6 +29,9 @@ class Outbox(Job):
         self.backlog = backlog
         self._queue = queue
         self._paused_until_ms = 0
+        self._is_probing = False  # after a failure, one letter goes alone, so that few repeat
+        self._sent = 0
+        self._flushes: list[tuple[int, Future]] = []  # each is ready when `_sent` gets that far
         self._timer = Timer(queue.scheduler, self.run)
         self._timer.set_after(0)
 
@@ -39,10 +42,32 @@ class Outbox(Job):
             self.backlog.flag_redelivered(seq)
         self._queue.scheduler.soon(self)
 
+    def count(self) -> int:
+        return self.backlog.ready + self.backlog.out - self.backlog.damaged
+
+    def flush(self) -> Future:
+        """Ready once the letters that are here now have arrived, or can't for the time being."""
+        future = Future()
+        self._flushes.append((self._sent + self.count(), future))
+        self._queue.scheduler.soon(self)
+        return future
+
     def run(self) -> None:
+        self._send_some()
+        is_stuck = self._is_probing or self.backlog.read_error is not None or not self.count()
+        flushes, self._flushes = self._flushes, []
+        for sent, future in flushes:
+            if is_stuck or self._timer.is_stopped or sent <= self._sent:
+                future.resolve()
+            else:
+                self._flushes.append((sent, future))
+
+    def _send_some(self) -> None:
         backlog, scheduler = self.backlog, self._queue.scheduler
         for _ in range(scheduler.chore_budget()):
             if self._timer.is_stopped or not backlog.ready or not has_room_under_way(backlog):
+                return
+            if self._is_probing and backlog.out > backlog.damaged:
                 return
             if scheduler.now_ms < self._paused_until_ms:
                 self._timer.set_by(self._paused_until_ms)
@@ -83,11 +108,11 @@ class Outbox(Job):
         if receipt is NOT_SENT:
             self.backlog.give_back(seq, body_bytes, NEVER, False)
             self._pause()
-        elif receipt.pending is not None or queue.is_spread():
+        elif not receipt.is_accepted_here() or queue.is_spread():
             future = when_safe(receipt, queue.context.services.catalog)
             future.when_ready(partial(self._on_outcome, seq, body_bytes, future))
         else:
-            self.backlog.remove(seq, body_bytes, False)
+            self._on_arrived(seq, body_bytes)
 
     def _on_outcome(self, seq: int, body_bytes: int, future: Future) -> None:
         if self._timer.is_stopped:
@@ -96,11 +121,18 @@ class Outbox(Job):
             self.backlog.give_back(seq, body_bytes, NEVER)
             self._pause()
         else:
-            self.backlog.remove(seq, body_bytes, False)
+            self._on_arrived(seq, body_bytes)
         self._queue.scheduler.soon(self)
 
+    def _on_arrived(self, seq: int, body_bytes: int) -> None:
+        self.backlog.remove(seq, body_bytes, False)
+        self._sent += 1
+        self._is_probing = False
+
     def _pause(self) -> None:
+        self._is_probing = True
         self._paused_until_ms = self._queue.scheduler.now_ms + RETRY_MS
 
     def stop(self) -> None:
         self._timer.stop()
+        self._queue.scheduler.soon(self)  # to end the flushes

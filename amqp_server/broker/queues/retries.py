@@ -15,7 +15,6 @@ from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.message import NEVER, Message
-from amqp_server.runtime.future import Future
 
 
 class Retries(WaitingRoom):
@@ -27,9 +26,9 @@ class Retries(WaitingRoom):
         self.doubtful_until_ms = NEVER
         self._put_back = put_back
 
-    def release(self, message: Message, may_repeat: bool) -> Future | None:
+    def release(self, seq: int, message: Message, may_repeat: bool) -> None:
         self._put_back(message, may_repeat)
-        return None
+        self.backlog.remove(seq, len(message.body), False)
 
 
 def as_retry(message: Message, returns: int, due_ms: int) -> Message:

@@ -4,28 +4,21 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 from amqp_server.broker.routing.delay_header import as_delayed
+from amqp_server.broker.routing.delayed_messages import DelayedMessages
 from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.routing.receipts import (
     ACCEPTED,
     FAILED,
     FINAL,
-    NOT_SENT,
     STORED,
     Receipt,
-    when_safe,
 )
 from amqp_server.broker.routing.routes import Routing
-from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.message import Message
-from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.properties import Summary
-
-_SENDER: Final = "(after its delay)"
 
 
 class Delay(Destination):
@@ -42,9 +35,9 @@ class Delay(Destination):
         """In a cluster, the queue that keeps a durable exchange's delayed messages."""
         return self._routing.other_nodes.delay_queue(self.vhost_name, self.name)
 
-    def is_down(self) -> bool:
+    def would_fail(self) -> bool:
         queue = self.mirrored()
-        return queue is not None and queue.is_down()
+        return queue is not None and queue.would_fail()
 
     def prepare(self, message: Message, summary: Summary) -> tuple[Message, bool]:
         """The message as it waits, and whether it must be stored."""
@@ -80,29 +73,3 @@ class Delay(Destination):
             self.waiting.stop()
             self._routing.services.store.drop_backlog(self.waiting.backlog)
             self.waiting = None
-
-
-class DelayedMessages(WaitingRoom):
-    def __init__(
-        self, routing: Routing, exchange: str, backlog: Backlog, is_mirrored: bool = False
-    ) -> None:
-        super().__init__(routing.services, backlog)
-        self._routing = routing
-        self._exchange = exchange
-        self._is_mirrored = is_mirrored  # so no one batch of the journal covers a message's move
-
-    def release(self, message: Message, may_repeat: bool) -> Future | None:
-        routing, now_ms = self._routing, self.scheduler.now_ms
-        exchange = routing.exchanges[self._exchange]
-        message = Message(message.address, message.header, message.body, now_ms, message.notes)
-        destinations = routing.route(exchange, message)
-        # It may pass a length limit, because it is too late to tell the publisher of a full queue.
-        receipt = routing.forward(destinations, message, may_repeat, True)
-        if receipt is NOT_SENT:
-            return resolved(FAILED)
-        routing.show(exchange, message, destinations, _SENDER)
-        if not destinations:
-            routing.note_unroutable(exchange, message, _SENDER, False)
-        if receipt.pending is None and not self._is_mirrored:
-            return None
-        return when_safe(receipt, routing.services.catalog)

@@ -42,6 +42,10 @@ class Destination:
     def is_down(self) -> bool:
         return False
 
+    def would_fail(self) -> bool:
+        """Whether it is known that a publish would be `FAILED` now."""
+        return self.is_down()
+
 
 class Binding:
     def __init__(

@@ -25,6 +25,10 @@ class Receipt:
         self.outcome = outcome
         self.pending = pending
 
+    def is_accepted_here(self) -> bool:
+        """Whether every queue has taken the message, in the batch that is forming."""
+        return self.pending is None and not self.outcome & (REFUSED | FAILED)
+
 
 # Those that wait for no other node, by outcome. So a publish seldom needs a new one.
 FINAL: Final = [Receipt(outcome, None) for outcome in range(2 * FAILED)]

@@ -123,8 +123,8 @@ class Routing:
     def forward(
         self, destinations: list[Destination], message: Message, may_repeat: bool, past_limit: bool
     ) -> Receipt:
-        """Publish what the broker holds, and can try again: to none while any of them is down."""
-        if any(each.is_down() for each in destinations):
+        """Publish what the broker holds, and can try again: to none while any would fail."""
+        if any(each.would_fail() for each in destinations):
             return NOT_SENT
         summary = Summary(message.header)
         summary.may_repeat = may_repeat

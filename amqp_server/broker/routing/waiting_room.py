@@ -8,17 +8,13 @@ two. Those that are overdue, as after a restart, go in due order and a few at a 
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Final
 
-from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
-from amqp_server.broker.routing.receipts import FAILED
 from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.due import due_messages
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
-from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Timer
 
 _LOOKUP_COST: Final = 4  # in messages moved: it may read an extent to find a single one
@@ -33,9 +29,13 @@ class WaitingRoom:
         self._timer = Timer(scheduler, self._on_timer)
         self._timer.set(backlog.due_ms)
 
-    def release(self, message: Message, may_repeat: bool) -> Future | None:
-        """Its time has come. With a future, it stays here until that says it has arrived."""
+    def release(self, seq: int, message: Message, may_repeat: bool) -> None:
+        """Its time has come, and it is out. Remove it once its next place has it."""
         raise NotImplementedError
+
+    def has_room(self) -> bool:
+        """Whether more may be released now. After saying no, call `watch` when that changes."""
+        return True
 
     def add(self, message: Message, stored: bool, due_ms: int) -> int:
         seq = self.backlog.put(message, 0, stored, due_ms)
@@ -57,7 +57,7 @@ class WaitingRoom:
         backlog, scheduler = self.backlog, self.scheduler
         spent = 0
         while backlog.due_ms <= scheduler.now_ms and spent < scheduler.chore_budget():
-            if not has_room_under_way(backlog):
+            if not self.has_room():
                 return
             spent += _LOOKUP_COST
             for seq in due_messages(backlog, scheduler.now_ms):
@@ -71,19 +71,7 @@ class WaitingRoom:
     def _let_go(self, seq: int, message: Message) -> None:
         """If it was due before a crash, it may have gone once already, and been delivered."""
         is_flagged = self.backlog.take(seq, len(message.body))
-        future = self.release(message, is_flagged and message.due_ms <= self.doubtful_until_ms)
-        if future is None:
-            self.backlog.remove(seq, len(message.body), False)
-        else:
-            future.when_ready(partial(self._on_outcome, seq, message, future))
-
-    def _on_outcome(self, seq: int, message: Message, future: Future) -> None:
-        if self._timer.is_stopped:
-            return
-        if future.value & FAILED:
-            self.add(message, self.backlog.is_durable(seq), self.scheduler.now_ms + RETRY_MS)
-        self.backlog.remove(seq, len(message.body), False)
-        self.watch()
+        self.release(seq, message, is_flagged and message.due_ms <= self.doubtful_until_ms)
 
     def stop(self) -> None:
         self._timer.stop()

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.broker.queues.backend import Backend
-from amqp_server.broker.routing.delays import Delay, DelayedMessages
-from amqp_server.broker.routing.forward_limits import has_room_under_way
+from amqp_server.broker.routing.delayed_messages import DelayedMessages
+from amqp_server.broker.routing.delays import Delay
 from amqp_server.broker.routing.receipts import FAILED
 from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.broker.vhost import VirtualHost
@@ -27,7 +27,7 @@ from amqp_server.cluster.replication.copies import Copy
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
-from amqp_server.runtime.future import Future
+from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.properties import Summary
 
 if TYPE_CHECKING:
@@ -72,13 +72,15 @@ class DelayQueue(ClusterQueue):
     # Messages that wait on this node alone
 
     def has_unmirrored(self) -> bool:
-        return self.delay().waiting is not None
+        """Those that are set aside as damaged can't be moved, and don't count."""
+        room = self.delay().waiting
+        return room is not None and room.backlog.ready + room.backlog.out > room.backlog.damaged
 
     def take_in_unmirrored(self) -> None:
         """Move some of them. Those that are due are left to go in their order."""
         delay = self.delay()
         room = delay.waiting
-        if room is None or self.is_down():
+        if room is None or self.would_fail():
             return
         backlog = room.backlog
         if not (backlog.ready or backlog.out):
@@ -87,7 +89,7 @@ class DelayQueue(ClusterQueue):
         while backlog.ready and backlog.due_ms > self.scheduler.now_ms:
             seq = backlog.first()
             try:
-                it = backlog.read(seq) if has_room_under_way(backlog) else None
+                it = backlog.read(seq) if room.has_room() else None
             except Unreadable:
                 return
             if it is None:
@@ -95,7 +97,7 @@ class DelayQueue(ClusterQueue):
             backlog.take(seq, len(it.body))
             fields = [it.address, it.header, it.body, it.time_ms, it.notes, it.due_ms]
             future = Future()
-            request = partial(_hold, [*fields, backlog.is_durable(seq)])
+            request = partial(_hold, [*fields, backlog.is_durable(seq), backlog.may_repeat(seq)])
             future.follow(partial(self.failover.ask, request))
             future.when_ready(partial(_on_moved, delay, room, seq, it, future))
             if future.is_ready:
@@ -120,8 +122,10 @@ class DelayLeader(LeaderQueue):
     def answer(self, name: str, arguments: list[Any]) -> Future:
         if name != "hold":
             return super().answer(name, arguments)
-        address, header, body, time_ms, notes, due_ms, stored = arguments
-        self.hold(Message(address, header, body, time_ms, notes, due_ms), stored, False)
+        address, header, body, time_ms, notes, due_ms, stored, may_repeat = arguments
+        if self.queue.would_fail() or self.machine.is_leaving:
+            return resolved(FAILED)
+        self.hold(Message(address, header, body, time_ms, notes, due_ms), stored, may_repeat)
         return self.barrier()
 
 
@@ -139,4 +143,5 @@ def _on_moved(delay: Delay, room: WaitingRoom, seq: int, message: Message, futur
         room.backlog.remove(seq, len(message.body), False)
     else:
         room.backlog.give_back(seq, len(message.body), message.due_ms, False)
+        room.backlog.flag_redelivered(seq)  # the leader may have it all the same
     room.watch()

@@ -76,7 +76,7 @@ class LeaderQueue(LocalQueue):
         if self.absent.review(around.live) and not self.queue.consumers.all:
             self._queue_expiry.renew()
             if self.queue.definition.auto_delete and self._copy.has_had_consumer:
-                self._on_unused()
+                self._on_deserted()
         self._dispatcher.offer()
         if not self.failover.is_moving():
             for host in [each for each in self.hosts if each.has_bounced]:

@@ -81,6 +81,10 @@ class ClusterQueue(Queue):
     def is_down(self) -> bool:
         return self.failover.trouble is not None
 
+    def would_fail(self) -> bool:
+        leader = self.failover.leader
+        return self.is_down() or (leader is not None and not leader.replicator.can_commit)
+
     def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
         if not self.is_deleted:
             return self.failover.publish(message, summary, past_limit)

@@ -1,0 +1,151 @@
+"""The messages that wait in a delayed exchange, and their way to their queues when they are due.
+
+In a cluster a queue may be unable to take them. They are then *blocked*: they stay where they are
+stored, in a line for each set of queues, and hold up no others. Each second the first of a line is
+tried again, and the rest follow once it has arrived.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+import heapq
+from functools import partial
+from typing import Final
+
+from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
+from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, when_safe
+from amqp_server.broker.routing.routes import Routing
+from amqp_server.broker.routing.waiting_room import WaitingRoom
+from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.future import Future
+from amqp_server.runtime.scheduler import Timer
+
+_SENDER: Final = "(after its delay)"
+
+Route = tuple[Destination, ...]
+
+
+class DelayedMessages(WaitingRoom):
+    def __init__(
+        self, routing: Routing, exchange: str, backlog: Backlog, is_mirrored: bool = False
+    ) -> None:
+        super().__init__(routing.services, backlog)
+        self._routing = routing
+        self._exchange = exchange
+        self._is_mirrored = is_mirrored  # so no one batch of the journal covers a message's move
+        self._lines: dict[Route, list[tuple[int, int, int]]] = {}  # heaps of due_ms, seq and size
+        self._moving: dict[Route, bool] = {}  # lines to send from: all of it, or only the first
+        self._blocked = self._blocked_bytes = 0
+        self._retry_timer = Timer(self.scheduler, self._retry)
+        self._moving_timer = Timer(self.scheduler, self._move_lines)
+
+    def has_room(self) -> bool:
+        return has_room_under_way(self.backlog, self._blocked, self._blocked_bytes)
+
+    def release(self, seq: int, message: Message, may_repeat: bool) -> None:
+        destinations = self._route(message)
+        route = tuple(destinations)
+        if route in self._lines:
+            self._block(route, seq, message, may_repeat)
+        else:
+            self._send(route, destinations, seq, message, may_repeat)
+
+    def _route(self, message: Message) -> list[Destination]:
+        return self._routing.route(self._routing.exchanges[self._exchange], message)
+
+    def _send(
+        self,
+        route: Route,
+        destinations: list[Destination],
+        seq: int,
+        due: Message,
+        may_repeat: bool,
+    ) -> None:
+        routing = self._routing
+        message = Message(due.address, due.header, due.body, self.scheduler.now_ms, due.notes)
+        # It may pass a length limit, because it is too late to tell the publisher of a full queue.
+        receipt = routing.forward(destinations, message, may_repeat, True)
+        if receipt is NOT_SENT:
+            self._moving.pop(route, None)
+            self._block(route, seq, due, may_repeat)
+            return
+        routing.show(routing.exchanges[self._exchange], message, destinations, _SENDER)
+        if not destinations:
+            routing.note_unroutable(routing.exchanges[self._exchange], message, _SENDER, False)
+        if receipt.is_accepted_here() and not self._is_mirrored:
+            self._on_arrived(route, seq, due)
+        else:
+            future = when_safe(receipt, routing.services.catalog)
+            future.when_ready(partial(self._on_outcome, route, seq, due, future))
+
+    def _on_outcome(self, route: Route, seq: int, message: Message, future: Future) -> None:
+        if self._timer.is_stopped:
+            return
+        if future.value & FAILED:
+            self._moving.pop(route, None)
+            self._block(route, seq, message, True)
+        else:
+            self._on_arrived(route, seq, message)
+        self.watch()
+        if self._moving:
+            self._moving_timer.set_by(self.scheduler.now_ms)
+
+    def _on_arrived(self, route: Route, seq: int, message: Message) -> None:
+        self.backlog.remove(seq, len(message.body), False)
+        if route in self._lines:
+            self._moving[route] = True
+
+    def _block(self, route: Route, seq: int, message: Message, may_repeat: bool) -> None:
+        if may_repeat:
+            self.backlog.flag_redelivered(seq)
+        heapq.heappush(self._lines.setdefault(route, []), (message.due_ms, seq, len(message.body)))
+        self._blocked += 1
+        self._blocked_bytes += len(message.body)
+        self._retry_timer.set_by(self.scheduler.now_ms + RETRY_MS)
+
+    def _retry(self) -> None:
+        self._moving = dict.fromkeys(self._lines, False) | self._moving
+        self._move_lines()
+        if self._lines:
+            self._retry_timer.set_after(RETRY_MS)
+
+    def _move_lines(self) -> None:
+        for _ in range(self.scheduler.chore_budget()):
+            if not self._moving or not self.has_room():
+                return
+            route = next(iter(self._moving))
+            if not self._moving[route]:
+                del self._moving[route]
+            self._send_first(route)
+            if self.scheduler.has_moved_enough():
+                break
+        self._moving_timer.set_by(self.scheduler.next_chore_ms())
+
+    def _send_first(self, route: Route) -> None:
+        line = self._lines[route]
+        _, seq, body_bytes = line[0]
+        try:
+            message = self.backlog.read(seq)
+        except Unreadable:
+            self._moving.pop(route, None)
+            return
+        heapq.heappop(line)
+        self._blocked -= 1
+        self._blocked_bytes -= body_bytes
+        if not line:
+            del self._lines[route]
+            self._moving.pop(route, None)
+        if message is None:
+            self.backlog.set_aside(seq, body_bytes)
+        else:
+            self.scheduler.chore_bytes += body_bytes
+            self._send(route, self._route(message), seq, message, self.backlog.may_repeat(seq))
+
+    def stop(self) -> None:
+        super().stop()
+        self._retry_timer.stop()
+        self._moving_timer.stop()

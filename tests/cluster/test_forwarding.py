@@ -1,0 +1,138 @@
+"""Dead letters and delayed messages stay where they are until their next queue has them."""
+
+from contextlib import closing
+
+import psutil
+import pytest
+
+from support.amqp import QUORUM, drain_bodies, get, numbered, publish, unique_name
+from support.api import Api
+from support.cluster import Cluster
+from support.operating import connect, eventually, gather, wait_for_nodes, wait_for_queue
+from support.process import BrokerProcess
+
+LARGE = [b"%d" % number + bytes(1_000_000) for number in range(12)]
+
+
+def dead_letters_to(queue, **more):
+    return {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue} | more
+
+
+def delayed_exchange(channel, *queues, durable=True):
+    name, arguments = unique_name(), {"x-delayed-type": "direct"}
+    channel.exchange_declare(name, "x-delayed-message", durable=durable, arguments=arguments)
+    for queue in queues:
+        channel.queue_bind(queue, name, queue)
+    return name
+
+
+def delay(channel, exchange, queue, bodies, delay_ms):
+    headers = {"x-delay": delay_ms}
+    publish(channel, queue, *bodies, exchange=exchange, delivery_mode=2, headers=headers)
+
+
+def reject_all(channel, queue, count):
+    """As one consumer, which is cancelled at once."""
+    for number, (method, _, _) in enumerate(channel.consume(queue), 1):
+        if number == count:
+            channel.basic_nack(method.delivery_tag, multiple=True, requeue=False)
+            break
+    channel.cancel()
+
+
+def has_queue(node, name):
+    return name in [queue["name"] for queue in Api(node.http_url).get("queues")]
+
+
+def test_they_wait_for_a_quorum_queue_that_is_led_here_and_cannot_confirm(three):
+    n1, n2, n3 = three.nodes
+    target = three.declare(n1, arguments=QUORUM | {"x-queue-leader-locator": "client-local"})
+    source = three.declare(n1, arguments=dead_letters_to(target))
+    channel = connect(n1)
+    exchange = delayed_exchange(channel, target, durable=False)
+    publish(channel, source, b"rejected", delivery_mode=2)
+    n2.stop()
+    n3.stop()
+    wait_for_nodes(three.api(n1), n1=True, n2=False, n3=False)
+    channel.queue_bind(source, exchange, source)
+    delay(channel, exchange, target, [b"delayed"], 1)
+    delay(channel, exchange, source, [b"due after it"], 2)
+    reject_all(channel, source, 1)
+    assert get(channel, source, auto_ack=True).body == b"due after it"
+    three.mend()
+    gather(n1, target, [b"rejected", b"delayed"])
+
+
+@pytest.mark.parametrize("end", ["auto-delete", "delete", "exclusive"])
+def test_a_queue_sends_its_dead_letters_before_it_goes(three, end):
+    n1, n2, _ = three.nodes
+    target, channel = three.declare(n2, arguments=QUORUM), connect(n1)
+    source, flags = unique_name(), {"auto_delete": end == "auto-delete"}
+    flags["exclusive"] = end == "exclusive"
+    channel.queue_declare(source, durable=True, arguments=dead_letters_to(target), **flags)
+    publish(channel, source, *LARGE, delivery_mode=2)
+    reject_all(channel, source, len(LARGE))
+    if end == "delete":
+        channel.queue_delete(source)
+    channel.connection.close()
+    assert not has_queue(n1, source)
+    assert drain_bodies(connect(n2), target) == LARGE
+
+
+@pytest.mark.parametrize("end", ["auto-delete", "expiry"])
+def test_an_unused_queue_stays_while_its_dead_letters_cannot_leave(three, end):
+    n1, _, n3 = three.nodes
+    target, channel = three.declare(n3), connect(n1)
+    n3.stop()
+    wait_for_queue(three.api(n1), target, state="down")
+    source = unique_name()
+    witness, arguments = f"{source}-witness", dead_letters_to(target)
+    channel.queue_declare(source, durable=True, auto_delete=end != "expiry", arguments=arguments)
+    publish(channel, source, b"kept", delivery_mode=2)
+    reject_all(channel, source, 1)
+    channel.queue_declare(witness, durable=True)
+    pattern = source if end == "expiry" else witness
+    three.api(n1).put("policies", "/", source, pattern=pattern, definition={"expires": 500})
+    eventually(lambda: has_queue(n1, witness), False)
+    wait_for_queue(three.api(n1), source, dead_letters_waiting=1)
+    three.mend()
+    gather(n3, target, [b"kept"])
+    eventually(lambda: has_queue(n1, source), False)
+
+
+def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_again(three):
+    n1, n2, n3 = three.nodes
+    away, well, channel = three.declare(n3), three.declare(n1), connect(n1)
+    exchange = delayed_exchange(channel, away, well)
+    n3.stop()
+    wait_for_queue(three.api(n1), away, state="down")
+    bodies = LARGE + numbered(100)
+    delay(channel, exchange, away, bodies, 1)
+
+    def written_bytes():
+        return sum(psutil.Process(it.process.pid).io_counters().write_chars for it in (n1, n2))
+
+    before = written_bytes()
+    delay(channel, exchange, well, [b"not held up"], 3500)
+    gather(n1, well, [b"not held up"])
+    assert written_bytes() - before < 3 * sum(map(len, bodies))
+    assert three.api(n1).get("exchanges", "/", exchange)["messages_delayed"] == len(bodies)
+    three.mend()
+    assert [message.body for message in gather(n3, away, bodies)] == bodies
+
+
+def test_a_single_nodes_overdue_messages_wait_for_their_quorum_queue_to_get_copies(tmp_path):
+    with closing(Cluster(tmp_path)) as cluster:
+        node = cluster.add()
+        single = BrokerProcess(node.data_dir.parent).start()
+        channel = connect(single)
+        channel.queue_declare("orders", durable=True, arguments=QUORUM)
+        channel.queue_declare("witness", durable=True)
+        exchange = delayed_exchange(channel, "orders", "witness")
+        delay(channel, exchange, "orders", numbered(5), 1500)
+        delay(channel, exchange, "witness", [b"due after them"], 1500)
+        single.stop()
+        node.start()
+        gather(node, "witness", [b"due after them"])
+        cluster.start(1)
+        assert len(gather(node, "orders", numbered(5))) == 5

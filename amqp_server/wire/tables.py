@@ -175,8 +175,11 @@ def decode_fields(fields: dict[bytes, bytes]) -> dict[str, object]:
     return {to_text(key): decode_field(field) for key, field in fields.items()}
 
 
-def encode_field(value: object, depth: int = 1) -> bytes:
-    """Encode a JSON-like value. Integers become `l` and floats `d`, as in RabbitMQ."""
+def encode_field(value: object, depth: int = 1, int32: bool = False) -> bytes:
+    """Encode a JSON-like value. Integers become `l` and floats `d`, as in RabbitMQ.
+
+    With `int32`, an integer that fits in 32 bits becomes `I`, which Java reads as an `Integer`.
+    """
     if isinstance(value, str):
         return b"S" + long_string(to_bytes(value))
     if isinstance(value, bytes):
@@ -185,6 +188,8 @@ def encode_field(value: object, depth: int = 1) -> bytes:
         return b"V"
     if isinstance(value, bool):
         return b"t\1" if value else b"t\0"
+    if int32 and isinstance(value, int) and -(1 << 31) <= value < 1 << 31:
+        return b"I" + struct.pack(">i", value)
     if isinstance(value, int) and -(1 << 63) <= value < 1 << 63:
         return b"l" + struct.pack(">q", value)
     if isinstance(value, float):
@@ -192,14 +197,17 @@ def encode_field(value: object, depth: int = 1) -> bytes:
     if depth >= MAX_DEPTH:
         raise precondition_failed(f"tables and arrays are nested over {MAX_DEPTH} deep")
     if isinstance(value, list):
-        return b"A" + long_string(b"".join([encode_field(item, depth + 1) for item in value]))
+        items = [encode_field(item, depth + 1, int32) for item in value]
+        return b"A" + long_string(b"".join(items))
     if isinstance(value, dict):
-        return b"F" + long_string(join_table(encode_fields(value, depth + 1)))
+        return b"F" + long_string(join_table(encode_fields(value, depth + 1, int32)))
     raise precondition_failed(f"{value!r} does not fit in a field table")
 
 
-def encode_fields(values: dict[str, object], depth: int = 1) -> dict[bytes, bytes]:
-    return {to_bytes(key): encode_field(value, depth) for key, value in values.items()}
+def encode_fields(
+    values: dict[str, object], depth: int = 1, int32: bool = False
+) -> dict[bytes, bytes]:
+    return {to_bytes(key): encode_field(value, depth, int32) for key, value in values.items()}
 
 
 class Table:

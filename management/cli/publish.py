@@ -15,10 +15,11 @@ from amqp_server.client.events import ConfirmEvent, MethodEvent
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
 from amqp_server.management.cli.connecting import Exit, Failure, with_api
-from amqp_server.management.cli.output import counted, print_json, progress, say
+from amqp_server.management.cli.output import Item, counted, print_json, progress, say
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.frames import ACK, RETURN, join_address
 from amqp_server.wire.properties import Properties
+from amqp_server.wire.tables import encode_fields
 
 _READ_BYTES = 1 << 16
 
@@ -80,6 +81,14 @@ def _batches(bodies: tuple[str, ...], file: BinaryIO | None) -> Iterable[list[by
     return [list(map(os.fsencode, bodies))] if bodies else _lines_as_they_come()
 
 
+def _content_header(headers: Item, **fields: object) -> bytes:
+    """Whole numbers take 32 bits where they fit, because Java consumers cast them to `Integer`."""
+    properties = Properties.of(fields, 0)
+    if headers:
+        properties.set_header_fields(encode_fields(headers, int32=True))
+    return properties.encode()
+
+
 def _report(counts: dict[str, int], as_json: bool) -> None:
     if as_json:
         print_json(counts)
@@ -132,11 +141,11 @@ def publish(
     amqp-server publish -e amq.topic orders.new < orders.jsonl
     """
     batches = _batches(bodies, file)
-    fields |= {"headers": fields["headers"] or None, "delivery_mode": 1 if transient else 2}
+    fields["delivery_mode"] = 1 if transient else 2
     json.dumps(fields, ensure_ascii=False).encode()  # refuses text that isn't UTF-8
     with patient_client(api, vhost, amqp_port, "publish") as client:
         address = join_address(exchange.encode(), key.encode())
-        publisher = _BatchSender(client, address, Properties.of(fields, 0).encode())
+        publisher = _BatchSender(client, address, _content_header(**fields))
         try:
             with progress("Publishing", wanted=not sys.stdin.isatty()) as advance:
                 for batch in batches:

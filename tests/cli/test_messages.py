@@ -5,11 +5,17 @@ import os
 import select
 import signal
 import struct
+from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 
 import pika
 import pytest
+from pamqp.commands import Basic
 
+from amqp_server.client.address import parse_url
+from amqp_server.client.blocking import BlockingClient
+from amqp_server.wire.properties import Properties
 from support.amqp import count, drain, drain_bodies, numbered, publish, wait_for_count
 
 
@@ -20,6 +26,29 @@ def test_each_argument_is_a_persistent_message_with_the_given_properties(cli, vh
     assert (first.body, second.body) == (b"one", "twö".encode())
     assert first.headers == {"n": 1, "who": "é"}
     assert (first.properties.delivery_mode, first.properties.content_type) == (2, "text/plain")
+
+
+@pytest.mark.parametrize(
+    ("value", "field"),
+    [
+        ("1", b"I\0\0\0\1"),
+        ("2147483647", b"I\x7f\xff\xff\xff"),
+        ("-2147483648", b"I\x80\0\0\0"),
+        ("2147483648", b"l\0\0\0\0\x80\0\0\0"),
+        ("-2147483649", b"l\xff\xff\xff\xff\x7f\xff\xff\xff"),
+        ("true", b"t\1"),
+        ("[1]", b"A\0\0\0\5I\0\0\0\1"),
+        ('{"k": 1}', b"F\0\0\0\7\1kI\0\0\0\1"),
+    ],
+)
+def test_a_whole_number_in_a_header_takes_32_bits_if_it_fits(
+    cli, vhost, channel, broker_url, value, field
+):
+    cli.run("publish", "-V", vhost, "q", "body", "-H", f"n={value}")
+    address = replace(parse_url(broker_url), vhost=vhost)
+    with closing(BlockingClient(address, "a test", 30)) as client:
+        client.send(1, Basic.Get, "q", True)
+        assert Properties(client.receive().header()).header_fields() == {b"n": field}
 
 
 def test_lines_pass_through_publish_and_consume_unchanged(cli, vhost, channel):

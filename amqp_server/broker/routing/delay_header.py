@@ -35,19 +35,13 @@ def _delay_in(fields: dict[bytes, bytes]) -> int:
     return int(min(number, float(MAX_TTL_MS))) if number > 0 else 0
 
 
-def _negated_field(delay_ms: int) -> bytes:
-    """32 bits wherever they do, as from the plugin: Java consumers cast it to an `Integer`."""
-    if delay_ms > 1 << 31:
-        return encode_field(-delay_ms)
-    return b"I" + (-delay_ms).to_bytes(4, signed=True)
-
-
 def as_delayed(message: Message, now_ms: int) -> Message:
     """The message as it waits."""
     properties = Properties(message.header)
     fields = properties.header_fields()
     delay_ms = _delay_in(fields)
-    fields[_HEADER] = _negated_field(delay_ms)
+    # The plugin writes 32 bits where they are enough, and Java consumers cast it to an `Integer`.
+    fields[_HEADER] = encode_field(-delay_ms, int32=True)
     properties.set_header_fields(fields)
     header, due_ms = properties.encode(), now_ms + delay_ms
     return Message(message.address, header, message.body, message.time_ms, message.notes, due_ms)

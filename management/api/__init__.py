@@ -1,1 +1,1 @@
-"""RabbitMQ's management HTTP API. Only `listening` and `rates` load before a client connects."""
+"""RabbitMQ's management HTTP API. Only `listeners` and `rates` load before a client connects."""

@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 
 from amqp_server.broker.auth.users import User
 from amqp_server.management.api import routes
-from amqp_server.management.api.answers import choose_columns, json_response
 from amqp_server.management.api.bodies import Bodies
 from amqp_server.management.api.call import Call, Endpoint, Role
 from amqp_server.management.api.errors import (
@@ -27,6 +26,7 @@ from amqp_server.management.api.errors import (
 from amqp_server.management.api.login import log_in
 from amqp_server.management.api.peers import ask, cluster_of, shared
 from amqp_server.management.api.rates import Rates
+from amqp_server.management.api.responses import choose_columns, json_response
 from amqp_server.runtime.halt import describe_bug
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import AmqpError

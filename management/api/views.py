@@ -13,8 +13,8 @@ from amqp_server.management.api.leaders import (
     messages_of,
 )
 from amqp_server.management.api.rates import DEPTHS, Rates
+from amqp_server.management.definitions.export import exchange_json, queue_json
 from amqp_server.management.definitions.fields import Json, plain
-from amqp_server.management.definitions.writing import exchange_json, queue_json
 from amqp_server.server.node import Node
 
 _SINGLE_NAME = f"amqp-server@{socket.gethostname()}"

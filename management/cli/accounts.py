@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.options import call, delete_each, fetch, quoted
 from amqp_server.management.cli.output import Columns, Item, say, show
 from amqp_server.management.client import ApiClient, Refused, api_path

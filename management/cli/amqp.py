@@ -9,7 +9,7 @@ import click
 from amqp_server.client.address import BrokerAddress
 from amqp_server.client.blocking import BlockingClient
 from amqp_server.client.errors import ClosedByBroker, ConnectionLost, ProtocolViolation
-from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.api import Exit, Failure
 from amqp_server.management.cli.options import fetch_overview
 from amqp_server.management.client import ApiClient, is_loopback
 from amqp_server.wire.errors import AmqpError

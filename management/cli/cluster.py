@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.output import (
     Columns,

@@ -18,9 +18,9 @@ from amqp_server.client.blocking import BlockingClient
 from amqp_server.client.events import ClientEvent, MessageEvent
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
+from amqp_server.management.cli.consume_output import as_is, as_json_line, for_terminal, write_out
 from amqp_server.management.cli.output import Item, progress
-from amqp_server.management.cli.printing import as_is, as_json_line, for_terminal, write_out
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.errors import AmqpError
 from amqp_server.wire.properties import Properties

@@ -9,7 +9,7 @@ import click
 
 from amqp_server.broker.auth.passwords import SCRYPT
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Failure, with_api
+from amqp_server.management.cli.api import Failure, with_api
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.options import call, within
 from amqp_server.management.cli.output import Item, print_json, progress, say

@@ -8,10 +8,16 @@ import click
 
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import find_listener
-from amqp_server.management.cli.backlogs import carry, consumed, fetched, opened, queue_counts
-from amqp_server.management.cli.connecting import Exit, Failure, connect, explain, with_api
+from amqp_server.management.cli.api import Exit, Failure, connect, explain, with_api
 from amqp_server.management.cli.definitions import send_definitions
 from amqp_server.management.cli.empty_values import NonEmptyPath
+from amqp_server.management.cli.migrate_messages import (
+    carry,
+    consumed,
+    fetched,
+    opened,
+    queue_counts,
+)
 from amqp_server.management.cli.migration_plan import MigrationPlan
 from amqp_server.management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
 from amqp_server.management.cli.output import Item, counted, progress, say

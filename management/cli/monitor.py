@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from amqp_server.management.cli.connecting import (
+from amqp_server.management.cli.api import (
     Exit,
     Failure,
     ca_option,
@@ -17,7 +17,7 @@ from amqp_server.management.cli.connecting import (
 from amqp_server.management.cli.options import Seconds
 from amqp_server.management.client import Refused, Unreachable
 from amqp_server.management.monitor.app import Monitor
-from amqp_server.management.monitor.fetching import fetch_vitals
+from amqp_server.management.monitor.queries import fetch_vitals
 from amqp_server.management.monitor.snapshot import snapshot
 from amqp_server.management.monitor.terminal import Terminal
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.api import Exit, Failure
 from amqp_server.management.cli.output import Item, progress, say
 from amqp_server.management.client import ApiClient, Refused, api_path
 from amqp_server.management.text import printable

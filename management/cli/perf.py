@@ -11,7 +11,7 @@ import click
 from amqp_server.client.address import BrokerAddress, parse_url
 from amqp_server.client.errors import ClientError, ClosedByBroker, ConnectionLost
 from amqp_server.management.cli.amqp import unreachable
-from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.api import Exit, Failure
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.options import Seconds, json_option, pairs_option
 from amqp_server.management.cli.output import counted, print_json, say

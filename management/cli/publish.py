@@ -14,7 +14,7 @@ from amqp_server.client.confirm_window import ConfirmWindow
 from amqp_server.client.events import ConfirmEvent, MethodEvent
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.output import Item, counted, print_json, progress, say
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.frames import ACK, RETURN, join_address

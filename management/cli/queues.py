@@ -5,11 +5,11 @@ from datetime import datetime
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import with_api
-from amqp_server.management.cli.moving import move, redrive
+from amqp_server.management.cli.api import with_api
+from amqp_server.management.cli.move import move, redrive
 from amqp_server.management.cli.options import call, confirm, delete_each, fetch, located, quoted
 from amqp_server.management.cli.output import Columns, Item, flags, say, show
-from amqp_server.management.cli.peeking import peek_queue
+from amqp_server.management.cli.peek import peek_queue
 from amqp_server.management.client import ApiClient, api_path
 
 _QUEUE_COLUMNS: Columns = {

@@ -3,7 +3,7 @@
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import with_api
+from amqp_server.management.cli.api import with_api
 from amqp_server.management.cli.options import call, delete_each, fetch, located
 from amqp_server.management.cli.output import Columns, Item, say, show
 from amqp_server.management.client import ApiClient, api_path

@@ -79,7 +79,7 @@ def serve(log_level: str, data_dir: Path | None, **options: Any) -> None:
     Each option can also be set in the environment, such as AMQP_SERVER_PORT, or in a TOML file.
     A flag overrides the environment, which overrides the file.
     """
-    from amqp_server.management.running import run_server  # not for --help
+    from amqp_server.management.run_server import run_server  # not for --help
 
     set_up_logging(log_level)
     data_dir = (data_dir or platformdirs.user_data_path("amqp-server")).expanduser().absolute()

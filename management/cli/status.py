@@ -7,7 +7,7 @@ import click
 from rich.filesize import decimal
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.output import Columns, Item, counted, print_json, print_table, show
 from amqp_server.management.client import ApiClient, Refused, api_path
 

@@ -1,6 +1,6 @@
 """The console monitor: a live picture of a broker, made from its HTTP API alone.
 
-    fetching --> model, trouble --> views, frame --> terminal
+     queries --> model, trouble --> views, frame --> terminal
         ^              |                                 |
         +---- query -- state <---------- keys <----------+
 

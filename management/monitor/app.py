@@ -11,9 +11,9 @@ from prompt_toolkit.keys import Keys
 from amqp_server.management.client import ApiClient, Refused
 from amqp_server.management.monitor import keys
 from amqp_server.management.monitor.feed import ApiError, Feed, attempt, expected
-from amqp_server.management.monitor.fetching import fetch_suspects, fetch_vitals
 from amqp_server.management.monitor.frame import Frame, list_height
 from amqp_server.management.monitor.model import Record, RowPage, Suspects, Vitals
+from amqp_server.management.monitor.queries import fetch_suspects, fetch_vitals
 from amqp_server.management.monitor.state import Notice, State
 from amqp_server.management.monitor.terminal import Terminal
 from amqp_server.management.monitor.views.base import Action

@@ -3,7 +3,8 @@
 from rich.text import Text
 
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import (
+from amqp_server.management.monitor.state import Mode, State
+from amqp_server.management.monitor.widgets import (
     ACCENT,
     BAD,
     GOOD,
@@ -14,7 +15,6 @@ from amqp_server.management.monitor.drawing import (
     line,
     spread,
 )
-from amqp_server.management.monitor.state import Mode, State
 from amqp_server.management.text import printable
 
 

@@ -13,7 +13,12 @@ from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.bars import footer, heading, tabs
-from amqp_server.management.monitor.drawing import (
+from amqp_server.management.monitor.keys import HELP
+from amqp_server.management.monitor.state import Detail, Listing, Mode, State
+from amqp_server.management.monitor.table import Grid
+from amqp_server.management.monitor.views.base import tree_lines
+from amqp_server.management.monitor.views.overview import dashboard
+from amqp_server.management.monitor.widgets import (
     ACCENT,
     BAD,
     QUIET,
@@ -23,11 +28,6 @@ from amqp_server.management.monitor.drawing import (
     headline,
     line,
 )
-from amqp_server.management.monitor.keys import HELP
-from amqp_server.management.monitor.state import Detail, Listing, Mode, State
-from amqp_server.management.monitor.table import Grid
-from amqp_server.management.monitor.views.base import tree_lines
-from amqp_server.management.monitor.views.overview import dashboard
 from amqp_server.management.text import printable
 
 Lines = list[list[Segment]]

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 
 from amqp_server.management.client import ApiClient
-from amqp_server.management.monitor.drawing import line
-from amqp_server.management.monitor.fetching import QUEUE_FIELDS, fetch_all
 from amqp_server.management.monitor.model import Record, Suspects, Vitals
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.queries import QUEUE_FIELDS, fetch_all
 from amqp_server.management.monitor.table import Column, applicable
 from amqp_server.management.monitor.trouble import Detector, broker_trouble
 from amqp_server.management.monitor.views.queues import Queues
 from amqp_server.management.monitor.views.subscriptions import Subscriptions
+from amqp_server.management.monitor.widgets import line
 
 # Most trouble takes more than one reading to see, and the rest would make the lines long.
 _LEFT_OUT = ("TROUBLE", "ACK/s", "REDELIV/s", "TYPE")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from amqp_server.management.monitor.fetching import PAGE_SIZE
 from amqp_server.management.monitor.model import History, Query, Record, RowPage
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.queries import PAGE_SIZE
 from amqp_server.management.monitor.table import applicable
 from amqp_server.management.monitor.views.base import Action, View, tree_lines
 from amqp_server.management.monitor.views.tabs import VIEWS

@@ -7,9 +7,9 @@ from itertools import pairwise
 from rich.text import Text
 
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import ACCENT, QUIET, fit, line
 from amqp_server.management.monitor.model import Record, rate_path
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.widgets import ACCENT, QUIET, fit, line
 
 Cell = Callable[[Record, Picture], str | Text]
 _WIDEST_GAP = 24

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import trio
 
-from amqp_server.management.api.listening import HttpListeners, running
+from amqp_server.management.api.listeners import HttpListeners, running
 from amqp_server.management.cli.serve import set_up_logging
 from amqp_server.management.test_controls.controls import Controls
 from amqp_server.management.test_controls.disk import UnsyncedDirectory

@@ -12,7 +12,7 @@ import pytest
 import trio
 import trustme
 
-from amqp_server.management.api.listening import MAX_CONNECTIONS, running
+from amqp_server.management.api.listeners import MAX_CONNECTIONS, running
 
 ours = pytest.mark.difference("RabbitMQ makes no such check")
 

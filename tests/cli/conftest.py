@@ -12,7 +12,7 @@ import pika
 import pytest
 from click.testing import CliRunner
 
-from amqp_server.management.cli.connecting import URL_VARIABLE
+from amqp_server.management.cli.api import URL_VARIABLE
 from amqp_server.management.cli.main import main
 from support.amqp import unique_name
 from support.api import Api

@@ -91,8 +91,11 @@ def test_an_empty_or_undecodable_name_is_refused(cli):
 
 
 def test_help_loads_no_command():
-    script = "import sys; from management.cli.main import main; main(['-h'], standalone_mode=False)"
-    output = subprocess.check_output([sys.executable, "-Pc", f"{script}; print(*sys.modules)"])
+    script = (
+        "import sys; from amqp_server.management.cli.main import main; "
+        "main(['-h'], standalone_mode=False); print(*sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-Pc", script])
     assert not {b"httpx", b"rich", b"pika", b"trio"} & set(output.split())
 
 

@@ -4,9 +4,9 @@ import json
 
 from fuzz.bench import Bench
 
+from amqp_server.management.definitions.export import export
 from amqp_server.management.definitions.fields import parse_object
-from amqp_server.management.definitions.importing import Plan
-from amqp_server.management.definitions.writing import export
+from amqp_server.management.definitions.import_plan import Plan
 from amqp_server.wire.errors import AmqpError
 
 

@@ -13,7 +13,7 @@ from storage.simulation.disk import SimulatedDisk
 
 from amqp_server.frontends.base import CLOSING, OPEN
 from amqp_server.management.definitions.fields import parse_object
-from amqp_server.management.definitions.importing import Plan
+from amqp_server.management.definitions.import_plan import Plan
 from amqp_server.persistence.journal_scan import JournalScan
 from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import not_allowed

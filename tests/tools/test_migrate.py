@@ -10,7 +10,7 @@ import pytest
 from cli.conftest import Cli
 from tools.manual import DOCS, run_examples
 
-from amqp_server.management.cli.backlogs import fetched, opened, parts_of, queue_counts
+from amqp_server.management.cli.migrate_messages import fetched, opened, parts_of, queue_counts
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.properties import Properties
 from support.amqp import (

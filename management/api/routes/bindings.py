@@ -11,13 +11,13 @@ from amqp_server.broker.definitions import ExchangeDefinition
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.management.api.answers import in_order, listing
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
+from amqp_server.management.api.responses import in_order, listing
 from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.definitions.export import binding_json
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.writing import binding_json
 from amqp_server.wire.tables import NO_ARGUMENTS
 
 routes = Routes()

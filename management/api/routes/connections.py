@@ -8,10 +8,10 @@ from typing import Any
 from starlette.responses import Response
 
 from amqp_server.frontends.base import ClientConnection
-from amqp_server.management.api.answers import keeping, list_rows, listing, paced
 from amqp_server.management.api.call import ADMINISTRATOR, MONITORING, Call, Role, Routes, find
 from amqp_server.management.api.errors import not_authorised
 from amqp_server.management.api.peers import ask, ask_each, ask_others, linked_peers, shared
+from amqp_server.management.api.responses import keeping, list_rows, listing, paced
 from amqp_server.management.api.routes.queues import consumer_rows
 from amqp_server.management.api.views import (
     channel_consumers,

@@ -6,13 +6,13 @@ from starlette.responses import Response
 
 from amqp_server.broker import topology
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.management.api.answers import encode, in_order, listing, paced
 from amqp_server.management.api.call import Call, Routes, find, stored
 from amqp_server.management.api.leaders import copies_view, delay_queue, is_led_here
 from amqp_server.management.api.peers import ask_others, cluster_of, gather, shared, summed
+from amqp_server.management.api.responses import encode, in_order, listing, paced
 from amqp_server.management.api.views import exchange_figures, exchange_view
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.reading import read_exchange
+from amqp_server.management.definitions.parse import read_exchange
 
 routes = Routes()
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from amqp_server.management.api.answers import json_response
 from amqp_server.management.api.call import Call, Routes, find
 from amqp_server.management.api.errors import CUT_OFF
 from amqp_server.management.api.peers import cluster_of
-from amqp_server.management.api.reading import read_error, storage_trouble
+from amqp_server.management.api.responses import json_response
 from amqp_server.management.api.routes.overview import listener_view
+from amqp_server.management.api.stored_messages import read_error, storage_trouble
 from amqp_server.management.api.views import node_name
 from amqp_server.management.definitions.fields import Fields
 

@@ -11,15 +11,21 @@ from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, RETURN, Deli
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.routing.publisher import Publisher
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
-from amqp_server.management.api.answers import array_parts, encode, list_rows, long_response, paced
 from amqp_server.management.api.bodies import require_mostly_text
 from amqp_server.management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
 from amqp_server.management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
 from amqp_server.management.api.leaders import find_leader, messages_of
 from amqp_server.management.api.peers import gather_rows, shared
-from amqp_server.management.api.reading import patiently
+from amqp_server.management.api.responses import (
+    array_parts,
+    encode,
+    list_rows,
+    long_response,
+    paced,
+)
 from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.api.stored_messages import patiently
 from amqp_server.management.definitions.fields import Fields, Json, plain
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message

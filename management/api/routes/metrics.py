@@ -10,10 +10,10 @@ from starlette.responses import Response
 
 from amqp_server import __version__
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.management.api.answers import long_response, paced
 from amqp_server.management.api.call import MONITORING, Call, Routes
 from amqp_server.management.api.leaders import is_led_here
 from amqp_server.management.api.peers import cluster_of
+from amqp_server.management.api.responses import long_response, paced
 from amqp_server.management.api.routes.overview import (
     count_down,
     count_led,

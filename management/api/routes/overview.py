@@ -10,7 +10,6 @@ import trio
 from starlette.responses import Response
 
 from amqp_server.exchanges.registry import ROUTERS
-from amqp_server.management.api.answers import in_order, list_rows, paced
 from amqp_server.management.api.call import MONITORING, Call, Routes, find
 from amqp_server.management.api.leaders import (
     cluster_queues,
@@ -20,11 +19,12 @@ from amqp_server.management.api.leaders import (
 )
 from amqp_server.management.api.peers import cluster_of, gather, shared, summed
 from amqp_server.management.api.rates import DEPTHS
-from amqp_server.management.api.reading import count_damaged, read_error
+from amqp_server.management.api.responses import in_order, list_rows, paced
 from amqp_server.management.api.routes.connections import visible_connections
+from amqp_server.management.api.stored_messages import count_damaged, read_error
 from amqp_server.management.api.views import Measures, cluster_name, node_name, with_details
+from amqp_server.management.definitions.export import RABBITMQ_VERSION, VERSIONS
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.writing import RABBITMQ_VERSION, VERSIONS
 from amqp_server.server.listeners import Port
 from amqp_server.server.node import IS_COMPILED
 

@@ -5,7 +5,6 @@ from starlette.responses import Response
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.quota import cost_bytes
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.management.api.answers import list_rows
 from amqp_server.management.api.call import (
     ADMINISTRATOR,
     MANAGEMENT,
@@ -16,9 +15,10 @@ from amqp_server.management.api.call import (
     stored,
 )
 from amqp_server.management.api.errors import bad_request, not_authorised
+from amqp_server.management.api.responses import list_rows
+from amqp_server.management.definitions.export import policies_json
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.reading import read_policy
-from amqp_server.management.definitions.writing import policies_json
+from amqp_server.management.definitions.parse import read_policy
 from amqp_server.wire.tables import Table
 
 routes = Routes(POLICYMAKER)

@@ -8,14 +8,14 @@ from starlette.responses import Response
 
 from amqp_server.broker import topology
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.management.api.answers import in_order, keeping, listing, paced
 from amqp_server.management.api.call import Call, Routes, find, stored
 from amqp_server.management.api.errors import bad_request
 from amqp_server.management.api.leaders import find_leader, is_led_here, leader_of
 from amqp_server.management.api.peers import Task, ask_each, cluster_of, gather, shared
+from amqp_server.management.api.responses import in_order, keeping, listing, paced
 from amqp_server.management.api.views import consumer_view, consumers_of, queue_view
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.reading import read_queue
+from amqp_server.management.definitions.parse import read_queue
 
 routes = Routes()
 

@@ -7,11 +7,11 @@ from starlette.responses import Response
 
 from amqp_server.broker import topology
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.management.api.answers import listing, paced
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
 from amqp_server.management.api.leaders import is_led_here
 from amqp_server.management.api.peers import shared
+from amqp_server.management.api.responses import listing, paced
 from amqp_server.management.api.routes.queues import (
     describe_led,
     from_leaders,

@@ -4,15 +4,15 @@ import trio
 from starlette.responses import Response
 
 from amqp_server.broker.auth.users import USER_LIMITS, User
-from amqp_server.management.api.answers import in_order, listing
 from amqp_server.management.api.call import ADMINISTRATOR, MANAGEMENT, Call, Routes, find, stored
+from amqp_server.management.api.responses import in_order, listing
+from amqp_server.management.definitions.export import user_json
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.reading import (
+from amqp_server.management.definitions.parse import (
     hash_plain_password,
     read_limits,
     read_password,
 )
-from amqp_server.management.definitions.writing import user_json
 
 routes = Routes(ADMINISTRATOR)
 

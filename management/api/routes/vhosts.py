@@ -6,13 +6,13 @@ from starlette.responses import Response
 
 from amqp_server.broker.auth.users import FULL_ACCESS, VHOST_LIMITS
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.management.api.answers import listing, paced
 from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes, stored
 from amqp_server.management.api.peers import cluster_of, gather, shared, summed
+from amqp_server.management.api.responses import listing, paced
 from amqp_server.management.api.views import node_name, statistics
+from amqp_server.management.definitions.export import parameters_json, vhost_json
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.reading import read_limits, read_vhost
-from amqp_server.management.definitions.writing import parameters_json, vhost_json
+from amqp_server.management.definitions.parse import read_limits, read_vhost
 
 routes = Routes()
 

@@ -8,11 +8,11 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import QUIET, line
-from amqp_server.management.monitor.fetching import PAGE_SIZE, arrange, fetch_page
 from amqp_server.management.monitor.model import History, Query, Record, RowPage
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.queries import PAGE_SIZE, arrange, fetch_page
 from amqp_server.management.monitor.table import Column
+from amqp_server.management.monitor.widgets import QUIET, line
 
 BRANCHES_IN_LIST = 4
 BRANCHES_IN_DETAIL = 200

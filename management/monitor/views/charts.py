@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import QUIET, Sparkline, beside, card, line
 from amqp_server.management.monitor.model import History, rate_path
+from amqp_server.management.monitor.widgets import QUIET, Sparkline, beside, card, line
 
 RATES = (
     ("Publish", "publish", "cyan"),

@@ -7,12 +7,12 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import ACCENT, GOOD, QUIET, WARNING, card, facts, line
-from amqp_server.management.monitor.fetching import is_full, optional
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.queries import is_full, optional
 from amqp_server.management.monitor.table import Column, name_cell, number_column, text_column
 from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_lines
+from amqp_server.management.monitor.widgets import ACCENT, GOOD, QUIET, WARNING, card, facts, line
 
 _GIVEN_NAME = "client_properties.connection_name"
 _RATES = (("publish", "publish"), ("deliver", "deliver_get"), ("ack", "ack"))

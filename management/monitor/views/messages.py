@@ -7,9 +7,9 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import ACCENT, QUIET, card, line
-from amqp_server.management.monitor.fetching import optional
 from amqp_server.management.monitor.model import Record
+from amqp_server.management.monitor.queries import optional
+from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, line
 from amqp_server.management.payloads import payload_lines
 
 _COUNTS = {

@@ -8,7 +8,12 @@ from rich.text import Text
 
 from amqp_server.management.client import api_path
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import (
+from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import Column, number_column, text_column
+from amqp_server.management.monitor.views.base import View
+from amqp_server.management.monitor.views.charts import chart
+from amqp_server.management.monitor.widgets import (
     BAD,
     GOOD,
     QUIET,
@@ -19,11 +24,6 @@ from amqp_server.management.monitor.drawing import (
     gauge,
     line,
 )
-from amqp_server.management.monitor.model import History, Record
-from amqp_server.management.monitor.picture import Picture
-from amqp_server.management.monitor.table import Column, number_column, text_column
-from amqp_server.management.monitor.views.base import View
-from amqp_server.management.monitor.views.charts import chart
 
 _FIGURE_WIDTH = 20
 

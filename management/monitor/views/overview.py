@@ -7,7 +7,15 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import (
+from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.table import tabulate
+from amqp_server.management.monitor.views.base import View
+from amqp_server.management.monitor.views.charts import backlog_chart, rate_charts
+from amqp_server.management.monitor.views.nodes import resources, state_of
+from amqp_server.management.monitor.views.queues import Queues
+from amqp_server.management.monitor.views.unroutable import Unroutable
+from amqp_server.management.monitor.widgets import (
     GOOD,
     QUIET,
     beside,
@@ -17,14 +25,6 @@ from amqp_server.management.monitor.drawing import (
     headline,
     line,
 )
-from amqp_server.management.monitor.model import History, Record
-from amqp_server.management.monitor.picture import Picture
-from amqp_server.management.monitor.table import tabulate
-from amqp_server.management.monitor.views.base import View
-from amqp_server.management.monitor.views.charts import backlog_chart, rate_charts
-from amqp_server.management.monitor.views.nodes import resources, state_of
-from amqp_server.management.monitor.views.queues import Queues
-from amqp_server.management.monitor.views.unroutable import Unroutable
 
 _ALL_WELL = line(("✔ ", GOOD), "No alarms, and no trouble seen")
 _TABLE_CHROME = 3

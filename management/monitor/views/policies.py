@@ -7,10 +7,9 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import ACCENT, QUIET, card, facts, line
-from amqp_server.management.monitor.fetching import fetch_all
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.queries import fetch_all
 from amqp_server.management.monitor.table import Column, name_cell, number_column, text_column
 from amqp_server.management.monitor.views.base import (
     BRANCHES_IN_DETAIL,
@@ -20,6 +19,7 @@ from amqp_server.management.monitor.views.base import (
     more,
     tree_lines,
 )
+from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, facts, line
 
 
 class Policies(View):

@@ -7,21 +7,9 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import (
-    BAD,
-    GOOD,
-    QUIET,
-    WARNING,
-    beside,
-    card,
-    colour_of,
-    explained,
-    facts,
-    line,
-)
-from amqp_server.management.monitor.fetching import QUEUE_FIELDS, optional
 from amqp_server.management.monitor.model import History, Record, drain_time_s
 from amqp_server.management.monitor.picture import Picture
+from amqp_server.management.monitor.queries import QUEUE_FIELDS, optional
 from amqp_server.management.monitor.table import (
     Column,
     name_cell,
@@ -34,6 +22,18 @@ from amqp_server.management.monitor.views.charts import backlog_chart, rate_char
 from amqp_server.management.monitor.views.connections import consumer_load
 from amqp_server.management.monitor.views.exchanges import binding_key
 from amqp_server.management.monitor.views.messages import fetch_messages, message_cards
+from amqp_server.management.monitor.widgets import (
+    BAD,
+    GOOD,
+    QUIET,
+    WARNING,
+    beside,
+    card,
+    colour_of,
+    explained,
+    facts,
+    line,
+)
 from amqp_server.management.text import printable
 
 _NOTHING = Text("-", QUIET)

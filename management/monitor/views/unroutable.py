@@ -7,11 +7,11 @@ from rich.text import Text
 
 from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
-from amqp_server.management.monitor.drawing import ACCENT, WARNING, card, facts
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.table import Column, name_cell, text_column
 from amqp_server.management.monitor.views.base import View
+from amqp_server.management.monitor.widgets import ACCENT, WARNING, card, facts
 
 
 def _age(publish: Record, picture: Picture) -> str:

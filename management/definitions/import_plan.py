@@ -24,7 +24,7 @@ from amqp_server.broker.routing.exchange import Exchange, make_router
 from amqp_server.broker.session import Session
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from amqp_server.exchanges.base import RoutingError, Rule
-from amqp_server.management.definitions import reading
+from amqp_server.management.definitions import parse
 from amqp_server.management.definitions.fields import Fields
 from amqp_server.wire.errors import AmqpError, precondition_failed
 from amqp_server.wire.tables import NO_ARGUMENTS, Table
@@ -47,7 +47,7 @@ def hash_plain_passwords(document: Fields) -> None:
     """Do this before making a plan, which names any user that it fails for. It is slow."""
     for user in document.items("users"):
         with suppress(AmqpError):
-            reading.hash_plain_password(Fields(user))
+            parse.hash_plain_password(Fields(user))
 
 
 def require_definitions(document: Fields) -> None:
@@ -144,7 +144,7 @@ class Plan:
         return Session(self._broker.vhosts[vhost], importer, "an import")
 
     def _vhost(self, item: Fields) -> Step:
-        settings = reading.read_vhost(item, self._broker)
+        settings = parse.read_vhost(item, self._broker)
         self._default_types[settings.name] = settings.default_queue_type
         return partial(settings.apply, self._broker)
 
@@ -152,8 +152,8 @@ class Plan:
         if "password" in item:
             raise precondition_failed("'password' must be text, and have no 'password_hash' too")
         name, tags, users = item.name(), item.words("tags"), self._broker.users
-        password = reading.read_password(item, self._broker)
-        limits = reading.read_limits(
+        password = parse.read_password(item, self._broker)
+        limits = parse.read_limits(
             item.mapping("limits") | item.mapping("more_limits"), USER_LIMITS
         )
         self._users.add(name)
@@ -167,12 +167,12 @@ class Plan:
 
     def _permissions(self, item: Fields) -> Step:
         users, user, vhost = self._broker.users, self._user_of(item), self._vhost_of(item)
-        patterns = reading.read_patterns(item, *FULL_ACCESS)
+        patterns = parse.read_patterns(item, *FULL_ACCESS)
         return lambda: users.set_permissions(users.by_name[user], vhost, patterns)
 
     def _topic_permissions(self, item: Fields) -> Step:
         users, user, vhost = self._broker.users, self._user_of(item), self._vhost_of(item)
-        exchange, patterns = item.short("exchange"), reading.read_patterns(item, "write", "read")
+        exchange, patterns = item.short("exchange"), parse.read_patterns(item, "write", "read")
         return lambda: users.set_topic_permissions(users.by_name[user], vhost, exchange, patterns)
 
     def _global_parameter(self, item: Fields) -> None:
@@ -186,7 +186,7 @@ class Plan:
         if item.text("component") != "vhost-limits":
             raise precondition_failed(f"'{item.text('component')}' is not supported")
         name = self._vhost_of(item)
-        limits = self._limits[name] = reading.read_limits(item.mapping("value"), VHOST_LIMITS)
+        limits = self._limits[name] = parse.read_limits(item.mapping("value"), VHOST_LIMITS)
 
         def put() -> None:
             self._broker.vhosts[name].limits = limits
@@ -196,7 +196,7 @@ class Plan:
 
     def _policy(self, item: Fields) -> Step:
         vhost = self._vhost_of(item)
-        policy = reading.read_policy(item, self._broker.vhosts.get(vhost))
+        policy = parse.read_policy(item, self._broker.vhosts.get(vhost))
         return lambda: self._broker.vhosts[vhost].set_policy(policy)
 
     def _exchange(self, item: Fields) -> Step | None:
@@ -205,7 +205,7 @@ class Plan:
             return None
         if name.startswith("amq."):
             raise _Needless("it is one of RabbitMQ's own")
-        parts = reading.read_exchange(item, durable_by_default=True)
+        parts = parse.read_exchange(item, durable_by_default=True)
         new = ExchangeDefinition(vhost, name, *parts)
         make_router(new.type, new.arguments)
         if current := self._existing_exchange(vhost, name):
@@ -222,7 +222,7 @@ class Plan:
 
     def _queue(self, item: Fields) -> Step | None:
         vhost, name = self._vhost_of(item), _queue_name(item, "name")
-        durable, auto_delete, arguments = reading.read_queue(item, durable_by_default=True)
+        durable, auto_delete, arguments = parse.read_queue(item, durable_by_default=True)
         shape = self._default_types[vhost], durable, auto_delete, arguments
         new = with_final_type(QueueDefinition(vhost, name, *shape))
         if self._has_queue(vhost, name):

@@ -10,7 +10,7 @@ from functools import partial
 import trio
 
 from amqp_server import __version__
-from amqp_server.management.api.listening import HttpListeners, running
+from amqp_server.management.api.listeners import HttpListeners, running
 from amqp_server.management.text import printable
 from amqp_server.persistence.disk import Directory
 from amqp_server.persistence.errors import DamagedData, StorageError
@@ -75,7 +75,7 @@ def _make_node(settings: Settings, ports: list[Port]) -> Node:
 
 def _import_definitions(node: Node) -> None:
     if node.settings.definitions is not None:
-        from amqp_server.management.definitions.files import (
+        from amqp_server.management.definitions.startup_file import (
             plan_file,  # most starts have no use for it
         )
 

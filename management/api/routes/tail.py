@@ -8,12 +8,12 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from amqp_server.broker.inspect.tap import Sighting, Tap
-from amqp_server.management.api.answers import encode, paced
 from amqp_server.management.api.call import MANAGEMENT, Call, Routes
 from amqp_server.management.api.errors import Refusal, from_amqp
 from amqp_server.management.api.peers import ask_others, shared
+from amqp_server.management.api.responses import encode, paced
 from amqp_server.management.api.routes.exchanges import named_exchange
-from amqp_server.management.api.routes.peeking import LONGEST_CHARACTER_BYTES, preview, truncation
+from amqp_server.management.api.routes.peek import LONGEST_CHARACTER_BYTES, preview, truncation
 from amqp_server.management.definitions.fields import Json
 from amqp_server.runtime.scheduler import Timer
 from amqp_server.wire.errors import AmqpError, access_refused

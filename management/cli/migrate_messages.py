@@ -15,7 +15,7 @@ from amqp_server.client.blocking import BlockingClient
 from amqp_server.client.errors import ClosedByBroker
 from amqp_server.client.events import ClientEvent, MessageEvent
 from amqp_server.management.cli.amqp import CHANNEL, connected
-from amqp_server.management.cli.connecting import Exit, Failure
+from amqp_server.management.cli.api import Exit, Failure
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.frames import exchange_of, routing_key_of
 from amqp_server.wire.tables import NO_ARGUMENTS

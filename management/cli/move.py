@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Failure, with_api
+from amqp_server.management.cli.api import Failure, with_api
 from amqp_server.management.cli.options import call, located
 from amqp_server.management.cli.output import Item, counted, print_json, progress, say
 from amqp_server.management.client import ApiClient, api_path

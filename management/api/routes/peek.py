@@ -10,15 +10,15 @@ from amqp_server.broker.inspect.scan import read_if
 from amqp_server.broker.queues.backend import Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.frontends.base import ClientChannel
-from amqp_server.management.api.answers import array_parts, encode, long_response
 from amqp_server.management.api.call import LARGE_BODY_BYTES, Call, Routes
 from amqp_server.management.api.errors import bad_request
 from amqp_server.management.api.leaders import delayed_backlogs, find_leader, messages_of
 from amqp_server.management.api.peers import ask_each, linked_peers, shared
-from amqp_server.management.api.reading import patiently
+from amqp_server.management.api.responses import array_parts, encode, long_response
 from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.messages import message_view
 from amqp_server.management.api.routes.queues import named_queue
+from amqp_server.management.api.stored_messages import patiently
 from amqp_server.management.api.views import channel_name
 from amqp_server.management.definitions.fields import Fields, Json
 from amqp_server.persistence.backlog import Backlog

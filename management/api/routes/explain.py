@@ -7,8 +7,8 @@ from amqp_server.broker.inspect.near_misses import Misses
 from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.publisher import with_copies
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.management.api.answers import paced
 from amqp_server.management.api.call import Call, Routes
+from amqp_server.management.api.responses import paced
 from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.messages import read_header
 from amqp_server.management.definitions.fields import Json, plain

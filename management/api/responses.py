@@ -18,7 +18,7 @@ from amqp_server.broker.patterns.matching import Pattern
 from amqp_server.management.api.call import Call
 from amqp_server.management.api.errors import Refusal, bad_request
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.reading import is_match
+from amqp_server.management.definitions.parse import is_match
 
 Thing = TypeVar("Thing")
 

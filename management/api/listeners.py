@@ -17,7 +17,7 @@ from amqp_server.server.settings import StartupError
 from amqp_server.wire.errors import ChannelError, ReplyCode
 
 if TYPE_CHECKING:
-    from amqp_server.management.api.serving import HttpServer
+    from amqp_server.management.api.http_server import HttpServer
 
 log = logging.getLogger(__name__)
 
@@ -82,10 +82,10 @@ class HttpListeners:
     async def _load(self) -> "HttpServer":
         async with self._loading:
             if self._server is None:
-                serving = await trio.to_thread.run_sync(
-                    _import_whole, "amqp_server.management.api.serving"
+                module = await trio.to_thread.run_sync(
+                    _import_whole, "amqp_server.management.api.http_server"
                 )
-                self._server = serving.HttpServer(self._node, self._rates)
+                self._server = module.HttpServer(self._node, self._rates)
         return self._server
 
     async def _answer_peer(self, payload: list[Any]) -> str:

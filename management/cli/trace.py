@@ -10,10 +10,10 @@ from rich.text import Text
 from rich.tree import Tree
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.options import call, located, quoted
 from amqp_server.management.cli.output import Item, counted, print_json, say
-from amqp_server.management.cli.peeking import address, moment, truncate_option
+from amqp_server.management.cli.peek import address, moment, truncate_option
 from amqp_server.management.client import ApiClient, Refused, api_path
 from amqp_server.management.payloads import payload_line
 from amqp_server.management.text import printable

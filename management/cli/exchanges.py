@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import Exit, Failure, with_api
+from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.options import call, delete_each, fetch, located
 from amqp_server.management.cli.output import Columns, Item, flags, say, show
-from amqp_server.management.cli.peeking import peek_exchange
+from amqp_server.management.cli.peek import peek_exchange
 from amqp_server.management.client import ApiClient, api_path
 
 _EXCHANGE_COLUMNS: Columns = {

@@ -8,7 +8,7 @@ from amqp_server.broker.auth.users import FULL_ACCESS, GUEST
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.restore import INITIALISED
 from amqp_server.management.definitions.fields import Fields, Json, parse_object
-from amqp_server.management.definitions.importing import (
+from amqp_server.management.definitions.import_plan import (
     Plan,
     hash_plain_passwords,
     require_definitions,

@@ -14,7 +14,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 from amqp_server.client.events import MessageEvent
-from amqp_server.management.cli.connecting import Failure
+from amqp_server.management.cli.api import Failure
 from amqp_server.management.text import printable
 from amqp_server.wire.frames import exchange_of, routing_key_of
 from amqp_server.wire.properties import Properties

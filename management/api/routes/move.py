@@ -16,7 +16,7 @@ from amqp_server.broker.routing.receipts import FAILED, REFUSED, Receipt, combin
 from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes
 from amqp_server.management.api.errors import bad_request, unavailable
 from amqp_server.management.api.leaders import find_leader, messages_of
-from amqp_server.management.api.routes.peeking import within
+from amqp_server.management.api.routes.peek import within
 from amqp_server.management.api.routes.queues import named_queue
 from amqp_server.management.definitions.fields import Fields, Json
 from amqp_server.persistence.message import Message

@@ -7,7 +7,7 @@ from datetime import datetime
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.connecting import with_api
+from amqp_server.management.cli.api import with_api
 from amqp_server.management.cli.options import call, located
 from amqp_server.management.cli.output import Item, print_json, say
 from amqp_server.management.client import ApiClient, api_path

@@ -6,6 +6,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
+from mypy_extensions import mypyc_attr
+
 from amqp_server.broker.queues.backend import Delivery
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.runtime.scheduler import Job
@@ -37,6 +39,7 @@ class SharedPrefetch:
         self.limit = count or self._ceiling
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Consumer:
     """A subscription to a queue, as the queue sees it."""
 

@@ -3,7 +3,7 @@
 import ipaddress
 import json
 import ssl
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,10 @@ from urllib.parse import quote
 
 import httpx
 
+from amqp_server.client.address import BadAddress, tls_context
+
 DEFAULT_URL = "http://127.0.0.1:15672"
 _CONNECT_TIMEOUT_S = 5
-
-
-class BadAddress(ValueError):
-    """The URL or the CA file can't be used. The message doesn't repeat the URL's password."""
 
 
 class Unreachable(Exception):
@@ -59,13 +57,6 @@ def _parse(url: str) -> httpx.URL:
     return parsed
 
 
-def _trust(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise BadAddress(f"cannot use {ca_file} as a CA file: {error}") from None
-
-
 class ApiClient:
     """Credentials are those in the URL, or else guest's.
 
@@ -73,15 +64,13 @@ class ApiClient:
     used for other machines only.
     """
 
-    def __init__(
-        self, url: str = DEFAULT_URL, timeout_s: float = 30, ca_file: Path | None = None
-    ) -> None:
+    def __init__(self, url: str, timeout_s: float = 30, ca_file: Path | None = None) -> None:
         parsed = _parse(url)
         self.url = str(parsed.copy_with(userinfo=b"")).rstrip("/")
         self.host = parsed.host
         self.user = parsed.username or "guest"
         self.password = parsed.password if parsed.username else "guest"
-        self.tls = _trust(ca_file) if parsed.scheme == "https" else None
+        self.tls = tls_context(ca_file) if parsed.scheme == "https" else None
         self._http = httpx.Client(
             base_url=self.url,
             timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
@@ -126,6 +115,15 @@ class ApiClient:
 
     def get(self, path: str, **query: Any) -> Any:
         return self.request("GET", path, **query)
+
+    def try_get(self, path: str, harmless: Container[int], **query: Any) -> Any:
+        """Like `get`, but return None if the request is refused with a `harmless` status."""
+        try:
+            return self.get(path, **query)
+        except Refused as error:
+            if error.status not in harmless:
+                raise
+            return None
 
     def close(self) -> None:
         self._http.close()

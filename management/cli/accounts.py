@@ -1,7 +1,6 @@
 """`amqp-server user` and `amqp-server vhost`, and the limits on each."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -10,7 +9,7 @@ from amqp_server.management.cli import options
 from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.options import call, delete_each, fetch, quoted
 from amqp_server.management.cli.output import Columns, Item, say, show
-from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.client import ApiClient, api_path
 
 _USER_COLUMNS: Columns = {"name": "name", "tags": "tags", "limits": "limits"}
 _VHOST_COLUMNS: Columns = {
@@ -39,19 +38,13 @@ def _new_password(from_stdin: bool) -> str:
 
 
 def _refuse_existing(api: ApiClient, kind: str, name: str) -> None:
-    """The API's PUT would overwrite it."""
-    try:
-        api.get(api_path(f"{kind}s", name))
-    except Refused as error:
-        if error.status != 404:
-            raise
-    else:
+    """Fail if the user or vhost exists, because the API's PUT would overwrite it."""
+    if api.try_get(api_path(f"{kind}s", name), [404]) is not None:
         raise Failure(f"{kind} '{name}' already exists")
 
 
-def _find(api: ApiClient, kind: str, name: str) -> Item:
-    item: Item = call(api, "GET", api_path(f"{kind}s", name), f"{kind} '{name}'")
-    return item
+def _find(api: ApiClient, kind: str, name: str) -> Any:
+    return call(api, "GET", api_path(f"{kind}s", name), f"{kind} '{name}'")
 
 
 def _check_limit(_ctx: click.Context, _param: click.Parameter, text: str | None) -> str | None:
@@ -60,7 +53,7 @@ def _check_limit(_ctx: click.Context, _param: click.Parameter, text: str | None)
     raise click.BadParameter(f"{text!r} is not a count or '{_NO_LIMIT}'")
 
 
-def _limit_option(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _limit_option(name: str) -> options.Decorator:
     return click.option(name, metavar=f"N|{_NO_LIMIT}", callback=_check_limit)
 
 

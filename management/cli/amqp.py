@@ -3,6 +3,7 @@
 import ipaddress
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import click
 
@@ -19,7 +20,8 @@ CHANNEL = 1  # a command needs only one
 _EXITS = {320: Exit.UNREACHABLE, 403: Exit.DENIED, 404: Exit.NOT_FOUND, 530: Exit.DENIED}
 _LOGIN_TIMEOUT_S = 15
 
-port_option = click.option(
+port_option = partial(
+    click.option,
     "--amqp-port",
     type=click.IntRange(1, 65535),
     metavar="PORT",

@@ -1,15 +1,17 @@
 """How a command finds the broker, and how it ends when the broker fails it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import click
 
+from amqp_server.client.address import BadAddress
 from amqp_server.management.cli.empty_values import NonEmptyPath, refuse_empty
-from amqp_server.management.client import DEFAULT_URL, ApiClient, BadAddress, Refused, Unreachable
+from amqp_server.management.client import DEFAULT_URL, ApiClient, Refused, Unreachable
 from amqp_server.management.text import printable
 
 URL_VARIABLE = "AMQP_SERVER_URL"
@@ -63,12 +65,17 @@ def connect(url: str, ca_file: Path | None = None, timeout_s: float = 30) -> Api
     return api
 
 
-def explain(api: ApiClient, error: Unreachable | Refused) -> Failure:
-    if isinstance(error, Unreachable):
-        return Failure(str(error), Exit.UNREACHABLE)
-    if error.status in (401, 403):
-        return Failure(f"{api.url} refused user '{api.user}': {error}", Exit.DENIED)
-    return Failure(str(error), Exit.NOT_FOUND if error.status == 404 else Exit.FAILED)
+@contextmanager
+def errors_explained(api: ApiClient) -> Iterator[None]:
+    """Turn the errors of requests to `api` into a `Failure` with the right exit code."""
+    try:
+        yield
+    except Unreachable as error:
+        raise Failure(str(error), Exit.UNREACHABLE) from None
+    except Refused as error:
+        if error.status in (401, 403):
+            raise Failure(f"{api.url} refused user '{api.user}': {error}", Exit.DENIED) from None
+        raise Failure(str(error), Exit.NOT_FOUND if error.status == 404 else Exit.FAILED) from None
 
 
 def with_api(command: Callable[..., None]) -> Callable[..., None]:
@@ -80,14 +87,11 @@ def with_api(command: Callable[..., None]) -> Callable[..., None]:
     def run(url: str, ca_file: Path | None, **options: Any) -> None:
         api = connect(url, ca_file)
         try:
-            command(api, **options)
-        except (Unreachable, Refused) as error:
-            raise explain(api, error) from None
+            with closing(api), errors_explained(api):
+                command(api, **options)
         except UnicodeEncodeError:
             raise Failure("names and passwords must be UTF-8", Exit.USAGE) from None
         except KeyboardInterrupt:
             raise click.exceptions.Exit(Exit.INTERRUPTED) from None
-        finally:
-            api.close()
 
     return run

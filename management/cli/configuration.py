@@ -57,9 +57,7 @@ def _convert(ctx: click.Context, option: click.Parameter, path: Path, key: str, 
         value = path.parent / Path(str(value)).expanduser()
     try:
         return option.type.convert(str(value), option, ctx)
-    except click.BadParameter as error:
-        raise ConfigError(f"{path}: invalid value for '{key}': {error.message}") from None
-    except ValueError as error:  # such as a path that this system can't encode
+    except (click.BadParameter, ValueError) as error:  # or a path that this system can't encode
         raise ConfigError(f"{path}: invalid value for '{key}': {error}") from None
 
 

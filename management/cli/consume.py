@@ -19,7 +19,7 @@ from amqp_server.client.events import ClientEvent, MessageEvent
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
 from amqp_server.management.cli.api import Exit, Failure, with_api
-from amqp_server.management.cli.consume_output import as_is, as_json_line, for_terminal, write_out
+from amqp_server.management.cli.consume_output import as_json_line, for_terminal, write_out
 from amqp_server.management.cli.output import Item, progress
 from amqp_server.management.client import ApiClient
 from amqp_server.wire.errors import AmqpError
@@ -106,7 +106,7 @@ def _subscription(client_id: str | None, topic: str | None, exchange: str | None
 @click.option("--topic", help="What it subscribes to, such as 'orders.#'.")
 @click.option("-e", "--exchange", help="And where.  [default: amq.topic]")
 @click.option("--json", "as_json", is_flag=True, help="A JSON object a line, with the properties.")
-@port_option
+@port_option()
 @with_api
 def consume(
     api: ApiClient,
@@ -127,14 +127,13 @@ def consume(
     if sys.stdout is None:  # its descriptor may by now be a socket of ours
         raise Failure("stdout is closed")
     arguments = _subscription(**terms)
-    render = as_json_line if as_json else for_terminal if sys.stdout.isatty() else as_is
+    render = as_json_line if as_json else for_terminal if sys.stdout.isatty() else MessageEvent.body
+    is_to_file = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         patient_client(api, vhost, amqp_port, "consume") as client,
         closing(_QueuePrinter(client, queue, arguments, count)) as consumer,
-        progress(
-            "Consuming", count, stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
-        ) as advance,
+        progress("Consuming", count, wanted=is_to_file) as advance,
     ):
         while consumer.written != count and (printed := consumer.print_next(render, idle_s)):
             advance(printed)

@@ -26,10 +26,6 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _LAST_SECOND = 253_402_300_799  # of the year 9999; a later timestamp is shown as a number
 
 
-def as_is(message: MessageEvent) -> bytes:
-    return message.body()
-
-
 def for_terminal(message: MessageEvent) -> bytes:
     return printable(_text(message.body())).encode()
 

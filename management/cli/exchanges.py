@@ -1,6 +1,5 @@
 """`amqp-server exchange` and `amqp-server binding`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -37,13 +36,7 @@ def exchange() -> None:
     """List, declare and delete exchanges."""
 
 
-@exchange.command("list")
-@options.vhost_filter
-@options.json_option
-@with_api
-def list_exchanges(api: ApiClient, vhost: str | None, as_json: bool) -> None:
-    """Show exchanges."""
-    show(fetch(api, "exchanges", vhost), _EXCHANGE_COLUMNS, as_json, "exchanges")
+options.add_list_command(exchange, "exchanges", _EXCHANGE_COLUMNS, "Show exchanges.")
 
 
 @exchange.command("declare")
@@ -103,17 +96,14 @@ class _Ends:
         self.either = f"exchange '{source}' or no {located(kind, destination, vhost)}"
 
 
-def _binding_parameters(command: Callable[..., None]) -> Callable[..., None]:
-    for add in (
-        options.vhost_option,
-        options.arguments_option,
-        click.option("--to-exchange", is_flag=True, help="DESTINATION is an exchange."),
-        click.argument("key", default=""),
-        click.argument("destination", type=options.NAME),
-        click.argument("source", type=options.NAME),
-    ):
-        command = add(command)
-    return command
+_binding_parameters = options.combined(
+    click.argument("source", type=options.NAME),
+    click.argument("destination", type=options.NAME),
+    click.argument("key", default=""),
+    click.option("--to-exchange", is_flag=True, help="DESTINATION is an exchange."),
+    options.arguments_option,
+    options.vhost_option,
+)
 
 
 @binding.command("declare")

@@ -1,14 +1,13 @@
 """`amqp-server migrate`: move in from a running RabbitMQ."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.amqp import find_listener
-from amqp_server.management.cli.api import Exit, Failure, connect, explain, with_api
+from amqp_server.management.cli.amqp import find_listener, port_option
+from amqp_server.management.cli.api import Exit, Failure, connect, errors_explained, with_api
 from amqp_server.management.cli.definitions import send_definitions
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.migrate_messages import (
@@ -21,18 +20,9 @@ from amqp_server.management.cli.migrate_messages import (
 from amqp_server.management.cli.migration_plan import MigrationPlan
 from amqp_server.management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
 from amqp_server.management.cli.output import Item, counted, progress, say
-from amqp_server.management.client import ApiClient, Refused, Unreachable, api_path
+from amqp_server.management.client import ApiClient, api_path
 
 _EXPORT_TIMEOUT_S = 300
-
-
-@contextmanager
-def _asking(old: ApiClient) -> Iterator[None]:
-    """So that an error names the broker that it came from."""
-    try:
-        yield
-    except (Unreachable, Refused) as error:
-        raise explain(old, error) from None
 
 
 def _only(document: Item, vhost: str) -> Item:
@@ -72,7 +62,6 @@ def _plan(api: ApiClient, source: Item, overwrite: bool) -> Item:
 
 def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue: Item) -> None:
     name, vhost = queue["name"], queue["vhost"]
-    steps: list[int] = []
     with opened(old, listener, vhost) as source:
         total, consumers = queue_counts(source, name)
         if consumers:  # also with none ready: they may yet give back what they hold
@@ -81,16 +70,10 @@ def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue
             return
         arrivals = (fetched if queue["auto_delete"] else consumed)(source, name, total)
         with progress("Moving", total) as advance:
-
-            def count(messages: int) -> None:
-                steps.append(messages)
-                advance(messages)
-
-            stopped = carry(
-                source, arrivals, api, api_path("queues", vhost, name, "contents"), count
-            )
+            path = api_path("queues", vhost, name, "contents")
+            moved, stopped = carry(source, arrivals, api, path, advance)
         left = 0 if stopped else queue_counts(source, name)[0]
-    say(f"Moved {counted(sum(steps), 'message')} of {located('queue', name, vhost)}.")
+    say(f"Moved {counted(moved, 'message')} of {located('queue', name, vhost)}.")
     if stopped or left:
         raise Failure(stopped or f"it has {counted(left, 'message')} left; stop its publishers")
 
@@ -126,12 +109,7 @@ def _move_messages(
     help="RabbitMQ's HTTP API, as http://USER:PASSWORD@HOST:15672.  [env: AMQP_SERVER_FROM_URL]",
 )
 @click.option("--from-ca-file", type=NonEmptyPath(dir_okay=False), help="Its CA.")
-@click.option(
-    "--amqp-port",
-    type=click.IntRange(1, 65535),
-    metavar="PORT",
-    help="Its AMQP port, if that is not the one that its API names.",
-)
+@port_option(help="Its AMQP port, if that is not the one that its API names.")
 @options.vhost_filter
 @click.option("--messages", is_flag=True, help="Also move the messages, which leave RabbitMQ.")
 @click.option("--skip-unsupported", is_flag=True, help="Leave out what can't be honoured.")
@@ -155,7 +133,7 @@ def migrate(
     amqp-server migrate --from http://admin@old-rabbit:15672 --messages
     """
     _require_our_broker(api)
-    with closing(connect(from_url, from_ca_file, _EXPORT_TIMEOUT_S)) as old, _asking(old):
+    with closing(connect(from_url, from_ca_file, _EXPORT_TIMEOUT_S)) as old, errors_explained(old):
         if old.url == api.url:
             raise Failure("--from and --url name the same broker", Exit.USAGE)
         fetch_overview(old)

@@ -108,13 +108,15 @@ def carry(
     api: ApiClient,
     path: str,
     advance: Callable[[int], None],
-) -> str | None:
-    """Returns the reason, if this broker would not take them all."""
+) -> tuple[int, str | None]:
+    """Return how many messages were moved, and the reason if this broker refused the rest."""
+    moved = 0
     for batch in _batches(arrivals):
         answer = api.request("POST", path, msgpack.packb(list(map(parts_of, batch))))
         if accepted := answer["accepted"]:
             source.send(CHANNEL, Basic.Ack, batch[accepted - 1].tag, True)
             advance(accepted)
+            moved += accepted
         if answer["stopped"]:
-            return str(answer["stopped"])
-    return None
+            return moved, answer["stopped"]
+    return moved, None

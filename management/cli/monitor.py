@@ -11,11 +11,10 @@ from amqp_server.management.cli.api import (
     Failure,
     ca_option,
     connect,
-    explain,
+    errors_explained,
     url_option,
 )
 from amqp_server.management.cli.options import Seconds
-from amqp_server.management.client import Refused, Unreachable
 from amqp_server.management.monitor.app import Monitor
 from amqp_server.management.monitor.queries import fetch_vitals
 from amqp_server.management.monitor.snapshot import snapshot
@@ -49,12 +48,10 @@ def monitor(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     api = connect(address or url, ca_file, _TIMEOUT_S)
-    try:
+    with errors_explained(api):
         vitals = fetch_vitals(api)
         if once:
             click.echo("\n".join(snapshot(api, vitals)))
             return
-    except (Unreachable, Refused) as error:
-        raise explain(api, error) from None
     with Terminal() as terminal:
         Monitor(api, terminal, interval).run(vitals)

@@ -1,7 +1,7 @@
 """`amqp-server queue move` and `amqp-server queue redrive`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -14,17 +14,13 @@ from amqp_server.management.client import ApiClient, api_path
 
 _REASONS_SHOWN = 10
 
-
-def _move_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        options.json_option,
-        click.option("--dry-run", is_flag=True, help="Only say what would move."),
-        options.pairs_option("-H", "--header", "headers", help="Only messages with this header."),
-        click.option("-n", "--limit", type=click.IntRange(1), help="Move at most this many."),
-        options.vhost_option,
-    ):
-        command = option(command)
-    return command
+_move_options = options.combined(
+    options.vhost_option,
+    click.option("-n", "--limit", type=click.IntRange(1), help="Move at most this many."),
+    options.pairs_option("-H", "--header", "headers", help="Only messages with this header."),
+    click.option("--dry-run", is_flag=True, help="Only say what would move."),
+    options.json_option,
+)
 
 
 def _answers(api: ApiClient, path: str, request: Item) -> Iterator[Item]:

@@ -4,14 +4,17 @@ import json
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import click
 
-from amqp_server.management.cli.api import Exit, Failure
-from amqp_server.management.cli.output import Item, progress, say
+from amqp_server.management.cli.api import Exit, Failure, with_api
+from amqp_server.management.cli.output import Columns, Item, progress, say, show
 from amqp_server.management.client import ApiClient, Refused, api_path
 from amqp_server.management.text import printable
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 class _Name(click.ParamType[str]):
@@ -46,8 +49,13 @@ def parse_pairs(_ctx: click.Context, _param: click.Parameter, pairs: Sequence[st
     return table
 
 
-def pairs_option(*names: str, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def pairs_option(*names: str, help: str) -> Decorator:
     return click.option(*names, multiple=True, metavar="KEY=VALUE", callback=parse_pairs, help=help)
+
+
+def combined(*parameters: Decorator) -> Decorator:
+    """One decorator that gives a command all of these options and arguments, in this order."""
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(parameters), command)
 
 
 name_argument = click.argument("name", type=NAME)
@@ -73,6 +81,17 @@ def fetch(api: ApiClient, collection: str, vhost: str | None = None, path: str =
     if not isinstance(items, list):
         raise _not_an_api(api)
     return items
+
+
+def add_list_command(group: click.Group, collection: str, columns: Columns, help: str) -> None:
+    """Give `group` a `list` command that shows one of the API's collections as a table."""
+
+    @group.command("list", help=help)
+    @vhost_filter
+    @json_option
+    @with_api
+    def run(api: ApiClient, vhost: str | None, as_json: bool) -> None:
+        show(fetch(api, collection, vhost), columns, as_json, collection)
 
 
 def fetch_overview(api: ApiClient) -> Item:

@@ -50,6 +50,11 @@ def _as_setting(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def wide_console() -> Console:
+    """A console for stdout that wraps lines only if that is a terminal."""
+    return Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+
+
 def print_table(rows: Sequence[Sequence[Any]], headings: Sequence[str] = ()) -> None:
     """Nothing is cut short: a terminal folds long cells, and a pipe gets one line for each row."""
     table = Table(box=None, pad_edge=False, show_header=bool(headings))
@@ -61,7 +66,7 @@ def print_table(rows: Sequence[Sequence[Any]], headings: Sequence[str] = ()) -> 
         )
     for row in rows:
         table.add_row(*(Text(printable(_as_text(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    console = wide_console()
     with console.capture() as capture:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()))

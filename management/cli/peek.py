@@ -1,7 +1,6 @@
 """`amqp-server queue peek` and `amqp-server exchange peek`."""
 
 import json
-from collections.abc import Callable
 from datetime import datetime
 
 import click
@@ -23,14 +22,13 @@ truncate_option = click.option(
     metavar="BYTES",
     help="Show this much of each body.",
 )
-
-
-def _window_options(command: Callable[..., None]) -> Callable[..., None]:
-    count = click.option(
-        "-n", "--count", type=click.IntRange(1, 1000), default=10, show_default=True
-    )
-    offset = click.option("--offset", type=click.IntRange(0), default=0, help="Skip this many.")
-    return options.vhost_option(count(offset(truncate_option(options.json_option(command)))))
+_window_options = options.combined(
+    options.vhost_option,
+    click.option("-n", "--count", type=click.IntRange(1, 1000), default=10, show_default=True),
+    click.option("--offset", type=click.IntRange(0), default=0, help="Skip this many."),
+    truncate_option,
+    options.json_option,
+)
 
 
 def moment(time_ms: int) -> str:

@@ -1,7 +1,6 @@
 """`amqp-server perf`."""
 
 import signal
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from amqp_server.client.errors import ClientError, ClosedByBroker, ConnectionLos
 from amqp_server.management.cli.amqp import unreachable
 from amqp_server.management.cli.api import Exit, Failure
 from amqp_server.management.cli.empty_values import NonEmptyPath
-from amqp_server.management.cli.options import Seconds, json_option, pairs_option
+from amqp_server.management.cli.options import Decorator, Seconds, json_option, pairs_option
 from amqp_server.management.cli.output import counted, print_json, say
 from amqp_server.management.perf.load import prepared
 from amqp_server.management.perf.report import Report
@@ -30,9 +29,7 @@ _MILLISECONDS = click.IntRange(0, 2**31 - 1)
 _SIZE = click.IntRange(STAMP_BYTES, 512 << 20)
 
 
-def _setting(
-    names: str, kind: Any, help: str, field: str = ""
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _setting(names: str, kind: Any, help: str, field: str = "") -> Decorator:
     """An option for a field of `Workload`, with its default."""
     field = field or names.split()[-1][2:].replace("-", "_")
     default = getattr(_DEFAULTS, field)

@@ -120,7 +120,7 @@ def _check(counts: dict[str, int], exchange: str, key: str) -> None:
 @click.option("--priority", type=click.IntRange(0, 255))
 @click.option("--expiration", metavar="MILLISECONDS")
 @options.json_option
-@port_option
+@port_option()
 @with_api
 def publish(
     api: ApiClient,

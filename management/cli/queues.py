@@ -7,8 +7,8 @@ import click
 from amqp_server.management.cli import options
 from amqp_server.management.cli.api import with_api
 from amqp_server.management.cli.move import move, redrive
-from amqp_server.management.cli.options import call, confirm, delete_each, fetch, located, quoted
-from amqp_server.management.cli.output import Columns, Item, flags, say, show
+from amqp_server.management.cli.options import call, confirm, delete_each, located, quoted
+from amqp_server.management.cli.output import Columns, Item, flags, say
 from amqp_server.management.cli.peek import peek_queue
 from amqp_server.management.client import ApiClient, api_path
 
@@ -61,13 +61,7 @@ def queue() -> None:
     """Manage queues; peek at, move and redrive their messages."""
 
 
-@queue.command("list")
-@options.vhost_filter
-@options.json_option
-@with_api
-def list_queues(api: ApiClient, vhost: str | None, as_json: bool) -> None:
-    """Show queues and how much they hold."""
-    show(fetch(api, "queues", vhost), _QUEUE_COLUMNS, as_json, "queues")
+options.add_list_command(queue, "queues", _QUEUE_COLUMNS, "Show queues and how much they hold.")
 
 
 @queue.command("declare")
@@ -120,13 +114,12 @@ def subscription() -> None:
     """List and delete durable subscriptions."""
 
 
-@subscription.command("list")
-@options.vhost_filter
-@options.json_option
-@with_api
-def list_subscriptions(api: ApiClient, vhost: str | None, as_json: bool) -> None:
-    """Show who is active or offline, and what waits for them."""
-    show(fetch(api, "subscriptions", vhost), _SUBSCRIPTION_COLUMNS, as_json, "subscriptions")
+options.add_list_command(
+    subscription,
+    "subscriptions",
+    _SUBSCRIPTION_COLUMNS,
+    "Show who is active or offline, and what waits for them.",
+)
 
 
 @subscription.command("delete")

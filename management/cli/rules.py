@@ -114,13 +114,7 @@ def policy() -> None:
     """Manage policies, which configure queues and exchanges by name."""
 
 
-@policy.command("list")
-@options.vhost_filter
-@options.json_option
-@with_api
-def list_policies(api: ApiClient, vhost: str | None, as_json: bool) -> None:
-    """Show policies."""
-    show(fetch(api, "policies", vhost), _POLICY_COLUMNS, as_json, "policies")
+options.add_list_command(policy, "policies", _POLICY_COLUMNS, "Show policies.")
 
 
 @policy.command("set")

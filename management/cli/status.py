@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from amqp_server.management.cli import options
 from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.output import Columns, Item, counted, print_json, print_table, show
-from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.client import ApiClient, api_path
 
 _RATES = {"publish": "published", "deliver_get": "delivered", "ack": "acknowledged"}
 _CONNECTION_COLUMNS: Columns = {
@@ -24,17 +24,6 @@ _CONNECTION_COLUMNS: Columns = {
 
 def _client(properties: Item) -> Any:
     return properties.get("connection_name") or properties.get("product")
-
-
-def _nodes(api: ApiClient) -> list[Item]:
-    """No nodes for a user who may see the overview but lacks the `monitoring` tag."""
-    try:
-        nodes: list[Item] = api.get(api_path("nodes"))
-    except Refused as error:
-        if error.status not in (401, 403):
-            raise
-        return []
-    return nodes
 
 
 def _alarms(nodes: list[Item]) -> list[str]:
@@ -94,7 +83,8 @@ def fail_if_down(overview: Item, down: int) -> None:
 @with_api
 def status(api: ApiClient, as_json: bool) -> None:
     """Show the broker's health and totals. Exits with 7 on an alarm, or if a queue is down."""
-    overview, nodes = options.fetch_overview(api), _nodes(api)
+    overview = options.fetch_overview(api)
+    nodes = api.try_get(api_path("nodes"), [401, 403]) or []  # none without the `monitoring` tag
     alarms = _alarms(nodes)
     if as_json:
         print_json({"overview": overview, "nodes": nodes, "alarms": alarms})

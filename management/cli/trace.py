@@ -1,18 +1,16 @@
 """`amqp-server explain` and `amqp-server tail`: where messages would go, and where they do."""
 
 import json
-import sys
 from typing import Any
 
 import click
-from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
 from amqp_server.management.cli import options
 from amqp_server.management.cli.api import Exit, Failure, with_api
 from amqp_server.management.cli.options import call, located, quoted
-from amqp_server.management.cli.output import Item, counted, print_json, say
+from amqp_server.management.cli.output import Item, counted, print_json, say, wide_console
 from amqp_server.management.cli.peek import address, moment, truncate_option
 from amqp_server.management.client import ApiClient, Refused, api_path
 from amqp_server.management.payloads import payload_line
@@ -89,15 +87,13 @@ def explain(
     """
     exchange = exchange or _DEFAULT
     properties = content["properties"] | {"headers": content["headers"]}
-    path, what = (
-        api_path("exchanges", vhost, exchange, "explain"),
-        located("exchange", exchange, vhost),
-    )
+    path = api_path("exchanges", vhost, exchange, "explain")
+    what = located("exchange", exchange, vhost)
     route = call(api, "POST", path, what, {"routing_key": key, "properties": properties})
     if as_json:
         print_json(route)
     else:
-        Console(width=None if sys.stdout.isatty() else 1 << 20).print(_draw(route["hops"]))
+        wide_console().print(_draw(route["hops"]))
     if route["hops"][0]["internal"]:
         say(f"Exchange '{exchange}' is internal: a client's publish to it is refused.", err=True)
     if not route["queues"]:

@@ -24,12 +24,7 @@ QUEUE_FIELDS = (
 
 def optional(api: ApiClient, path: str, **query: Any) -> Any:
     """The answer, or None if the thing is gone, hidden from this user or unknown to this broker."""
-    try:
-        return api.get(path, **query)
-    except Refused as error:
-        if error.status >= 500:
-            raise
-        return None
+    return api.try_get(path, range(500), **query)
 
 
 def fetch_all(api: ApiClient, path: str, **query: Any) -> list[Record]:

@@ -75,9 +75,8 @@ def _make_node(settings: Settings, ports: list[Port]) -> Node:
 
 def _import_definitions(node: Node) -> None:
     if node.settings.definitions is not None:
-        from amqp_server.management.definitions.startup_file import (
-            plan_file,  # most starts have no use for it
-        )
+        # Imported here because most starts have no use for it.
+        from amqp_server.management.definitions.startup_file import plan_file
 
         plan_file(node.broker, node.settings.definitions).apply()
 

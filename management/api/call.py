@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -110,6 +111,10 @@ class Routes:
     def __init__(self, role: Role = MANAGEMENT) -> None:
         self.endpoints: list[Endpoint] = []
         self._role = role
+        self.get = partial(self._add, "GET")
+        self.put = partial(self._add, "PUT")
+        self.post = partial(self._add, "POST")
+        self.delete = partial(self._add, "DELETE")
 
     def _add(self, method: str, *paths: str, **options: Any) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
@@ -119,15 +124,3 @@ class Routes:
             return handler
 
         return register
-
-    def get(self, *paths: str, **options: Any) -> Callable[[Handler], Handler]:
-        return self._add("GET", *paths, **options)
-
-    def put(self, *paths: str, **options: Any) -> Callable[[Handler], Handler]:
-        return self._add("PUT", *paths, **options)
-
-    def post(self, *paths: str, **options: Any) -> Callable[[Handler], Handler]:
-        return self._add("POST", *paths, **options)
-
-    def delete(self, *paths: str, **options: Any) -> Callable[[Handler], Handler]:
-        return self._add("DELETE", *paths, **options)

@@ -6,6 +6,7 @@ user's rights, and one argument; that and its result travel as JSON.
 
 import json
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
@@ -87,10 +88,8 @@ async def ask_each(call: Call, task: Task, arguments: "dict[Peer, Any]") -> "dic
     results = {}
 
     async def ask_one(peer: "Peer") -> None:
-        try:
+        with suppress(Refusal):
             results[peer] = await ask(call, peer, task, arguments[peer], _GATHER_S)
-        except Refusal:
-            return
 
     if arguments:
         async with trio.open_nursery() as nursery:
@@ -103,13 +102,9 @@ async def ask_others(call: Call, task: Task, argument: Any = None) -> "dict[Peer
     return await ask_each(call, task, dict.fromkeys(linked_peers(call), argument))
 
 
-async def gather(call: Call, task: Task, argument: Any = None) -> list[Any]:
+async def gather(call: Call, task: Task) -> list[Any]:
     """This node's result, and then those of the others that answer."""
-    return [await task(call, argument), *(await ask_others(call, task, argument)).values()]
-
-
-async def gather_rows(call: Call, task: Task, argument: Any = None) -> list[Any]:
-    return [row for rows in await gather(call, task, argument) for row in rows]
+    return [await task(call, None), *(await ask_others(call, task)).values()]
 
 
 def summed(parts: Iterable[Json]) -> Json:

@@ -93,7 +93,7 @@ class _Sample(NamedTuple):
 class Rates:
     def __init__(self, node: Node) -> None:
         self.node = node
-        self._count = 0  # of things in the last sample
+        self._count = 0  # how many things the last sample covered
         self._older = self._newer = _Sample(trio.current_time(), {})
 
     async def keep_sampling(self) -> None:
@@ -131,15 +131,11 @@ class Rates:
 
     def measure(self, thing: Measured) -> dict[str, tuple[int, float]]:
         """Each of its totals, with its rate."""
-        totals = totals_of(thing)
-        reading = self._older.readings.get(_meter_of(thing).key(thing))
+        meter = _meter_of(thing)
+        totals, reading = meter.totals(thing), self._older.readings.get(meter.key(thing))
         before = (0,) * len(totals) if reading is None else reading[1]
         elapsed_s = max(trio.current_time() - self._older.time_s, 1)
         return {
             name: (total, 0.0 if total == then else round((total - then) / elapsed_s, 1))
             for (name, total), then in zip(totals.items(), before, strict=True)
         }
-
-
-def totals_of(thing: Measured) -> Totals:
-    return _meter_of(thing).totals(thing)

@@ -58,10 +58,9 @@ def exchange_figures(rates: Rates, exchange: Exchange) -> Json:
     """This node's."""
     figures = statistics(rates.measure(exchange))
     if exchange.delay is not None:
-        figures["messages_delayed"] = sum(
-            it.ready + it.out - it.damaged for it in delayed_backlogs(exchange)
-        )
-        figures["messages_damaged"] = sum(each.damaged for each in delayed_backlogs(exchange))
+        backlogs = delayed_backlogs(exchange)
+        figures["messages_delayed"] = sum(it.ready + it.out - it.damaged for it in backlogs)
+        figures["messages_damaged"] = sum(it.damaged for it in backlogs)
     return figures
 
 
@@ -87,14 +86,12 @@ def queue_view(rates: Rates, queue: Queue) -> Json:
 
 
 def _queue_figures(rates: Rates, queue: Queue) -> Json:
-    figures, consumers, now_ms = (
-        queue.figures(),
-        queue.consumers.all,
-        rates.node.loop.clock.now_ms(),
-    )
+    figures, consumers = queue.figures(), queue.consumers.all
+    now_ms = rates.node.loop.clock.now_ms()
     has_oldest = figures.ready and not queue.is_deleted
     oldest_ms = messages_of(queue).backlog.oldest_ms() if has_oldest else None
     is_single = queue.settings.single_active_consumer
+    active_tags = (each.tag for each in consumers if each.is_active)
     measures = rates.measure(queue)
     for name in "confirm", "return_unroutable", "drop_unroutable":  # these happen to channels
         del measures[name]
@@ -103,9 +100,7 @@ def _queue_figures(rates: Rates, queue: Queue) -> Json:
         "consumers": len(consumers),
         "consumers_at_prefetch": sum(0 < each.prefetch <= each.unacked for each in consumers),
         "exclusive_consumer_tag": next((c.tag for c in consumers if c.exclusive), None),
-        "single_active_consumer_tag": next(
-            (each.tag for each in consumers if is_single and each.is_active), None
-        ),
+        "single_active_consumer_tag": next(active_tags, None) if is_single else None,
         "messages_delayed": figures.delayed,
         "messages_damaged": figures.damaged,
         "dead_letters_waiting": figures.dead_letters,

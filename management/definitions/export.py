@@ -113,11 +113,10 @@ def binding_json(binding: Binding) -> Json:
 
 def _exported_user(user: User) -> Json:
     """RabbitMQ refuses a limit that it doesn't have, and ignores a field that it doesn't know."""
-    limits = dict(user.limits)
-    more = (
-        {"more_limits": {"max-queues": limits.pop("max-queues")}} if "max-queues" in limits else {}
-    )
-    return user_json(user) | {"limits": limits} | more
+    fields = user_json(user) | {"limits": dict(user.limits)}
+    if "max-queues" in user.limits:
+        fields["more_limits"] = {"max-queues": fields["limits"].pop("max-queues")}
+    return fields
 
 
 def _is_portable(queue: Queue) -> bool:

@@ -20,7 +20,7 @@ from amqp_server.broker.declaring import (
     with_final_type,
 )
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, Terms
-from amqp_server.broker.routing.exchange import Exchange, make_router
+from amqp_server.broker.routing.exchange import make_router
 from amqp_server.broker.session import Session
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from amqp_server.exchanges.base import RoutingError, Rule
@@ -71,7 +71,7 @@ class Plan:
         self.notes: list[str] = []  # items that needn't be
         self._broker = broker
         self._only = only
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []
         # The broker as it will be after the steps so far
         self._users = set(broker.users.by_name)
         self._default_types = {name: v.default_queue_type for name, v in broker.vhosts.items()}
@@ -81,13 +81,10 @@ class Plan:
         self._new_exchanges: dict[tuple[str, str], ExchangeDefinition] = {}
         self._read(document)
 
-    def add_step(self, step: Step) -> None:
-        self._steps.append(step)
-
     def apply(self) -> None:
         """Leaves out the problems, and whatever depends on them."""
         with self._broker.quota.waived():
-            for step in self._steps:
+            for step in self.steps:
                 step()
 
     def _read(self, document: Fields) -> None:
@@ -119,7 +116,7 @@ class Plan:
     def _add(self, kind: str, read: Callable[[Fields], Step | None], item: object) -> None:
         try:
             if step := read(Fields(item)):
-                self._steps.append(step)
+                self.steps.append(step)
         except AmqpError as error:
             self.problems.append(f"{_label(kind, item)}: {error.detail}")
         except RoutingError as error:
@@ -209,16 +206,16 @@ class Plan:
         new = ExchangeDefinition(vhost, name, *parts)
         make_router(new.type, new.arguments)
         if current := self._existing_exchange(vhost, name):
-            check_same_exchange(new, current.definition)
+            check_same_exchange(new, current)
             return None
         if (vhost, name) in self._new_exchanges:
             raise precondition_failed("it is defined twice")
         self._new_exchanges[vhost, name] = new
         return lambda: topology.declare_exchange(self._session(vhost), name, *parts)
 
-    def _existing_exchange(self, vhost: str, name: str) -> Exchange | None:
+    def _existing_exchange(self, vhost: str, name: str) -> ExchangeDefinition | None:
         host = self._broker.vhosts.get(vhost)
-        return None if host is None else host.exchanges.get(name)
+        return host.exchanges[name].definition if host and name in host.exchanges else None
 
     def _queue(self, item: Fields) -> Step | None:
         vhost, name = self._vhost_of(item), _queue_name(item, "name")
@@ -255,10 +252,8 @@ class Plan:
     def _planned_exchange(self, vhost: str, name: str) -> tuple[str, Table]:
         """Its type and arguments."""
         topology.refuse_default_exchange(name)
-        if current := self._existing_exchange(vhost, name):
-            return current.definition.type, current.definition.arguments
-        if new := self._new_exchanges.get((vhost, name)):
-            return new.type, new.arguments
+        if found := self._existing_exchange(vhost, name) or self._new_exchanges.get((vhost, name)):
+            return found.type, found.arguments
         if name not in BUILT_IN_EXCHANGES:
             raise precondition_failed(f"there is no exchange '{name}'")
         return BUILT_IN_EXCHANGES[name], NO_ARGUMENTS

@@ -32,7 +32,7 @@ def _plan_first(broker: Broker, document: Fields) -> Plan:
         first["permissions"] = [{"user": GUEST, "vhost": "/", **FULL_ACCESS}]
     joined = {name: items + document.items(name) for name, items in first.items()}
     plan = Plan(broker, Fields(document.values | joined))
-    plan.add_step(lambda: broker.catalog.define(INITIALISED, None))
+    plan.steps.append(lambda: broker.catalog.define(INITIALISED, None))
     return plan
 
 

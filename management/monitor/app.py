@@ -62,9 +62,8 @@ class Monitor:
             elif press.key is Keys.BracketedPaste:
                 keys.paste(self.state, press.data)
             else:
-                keys.press(
-                    self.state, press.key.value if isinstance(press.key, Keys) else press.key
-                )
+                name = press.key.value if isinstance(press.key, Keys) else press.key
+                keys.press(self.state, name)
 
     def _aim_feeds(self) -> None:
         """Fetch only what is shown. Answers about anything else are dropped from here on."""

@@ -23,8 +23,9 @@ def heading(state: State, width: int) -> Text:
     overview = picture.vitals.overview
     product = overview.text("product_name") or "amqp-server"
     about = f" {overview.text('product_version')}  {printable(state.address)}"
+    brand = line(" ", (product, f"bold {ACCENT}"), (about, QUIET))
     if picture.lost_at_s is not None:
-        return spread(_brand(product, about), line(("○ reconnecting ", f"bold {WARNING}")), width)
+        return spread(brand, line(("○ reconnecting ", f"bold {WARNING}")), width)
     status = line(("● live ", GOOD))
     if troubles := picture.troubles:
         alert = f"▲ {words.plural(len(troubles), 'problem')}  ", f"bold {colour_of(troubles[0])}"
@@ -32,11 +33,7 @@ def heading(state: State, width: int) -> Text:
     if state.view.columns and width >= 100:
         rates = (words.rate(overview.rate(event)) for event in ("publish", "deliver_get"))
         status = line(("in {}/s  out {}/s   ".format(*rates), QUIET), status)
-    return spread(_brand(product, about), status, width)
-
-
-def _brand(product: str, about: str) -> Text:
-    return line(" ", (product, f"bold {ACCENT}"), (about, QUIET))
+    return spread(brand, status, width)
 
 
 def tabs(state: State, width: int) -> Text:

@@ -7,6 +7,7 @@ often. Each fetch that is followed has a thread of its own: one that hangs delay
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -21,20 +22,16 @@ LONGEST_REST_S = 10
 MOST_AT_ONCE = 2
 
 
+@dataclass
 class Feed(Generic[T]):
     """`post` has the main loop run a function; that is how each outcome gets to `receive`."""
 
-    def __init__(
-        self,
-        interval_s: float,
-        post: Callable[[Callable[[], None]], None],
-        receive: Callable[[T | ApiError], None],
-        rest_per_work: int = REST_PER_WORK,
-    ) -> None:
-        self._interval_s = interval_s
-        self._post = post
-        self._receive = receive
-        self._rest_per_work = rest_per_work
+    interval_s: float
+    post: Callable[[Callable[[], None]], None]
+    receive: Callable[[T | ApiError], None]
+    rest_per_work: int = REST_PER_WORK
+
+    def __post_init__(self) -> None:
         self._fetch: Callable[[], T] | None = None
         self._superseded = threading.Event()
         self._slots = threading.Semaphore(MOST_AT_ONCE)
@@ -56,14 +53,14 @@ class Feed(Generic[T]):
                     return
                 started = time.monotonic()
                 outcome = attempt(fetch)
-            self._post(partial(self._deliver, superseded, outcome))
+            self.post(partial(self._deliver, superseded, outcome))
             work_s = 0 if isinstance(outcome, Exception) else time.monotonic() - started
-            earned_s = min(work_s * self._rest_per_work, LONGEST_REST_S)
-            superseded.wait(max(self._interval_s - work_s, earned_s))
+            earned_s = min(work_s * self.rest_per_work, LONGEST_REST_S)
+            superseded.wait(max(self.interval_s - work_s, earned_s))
 
     def _deliver(self, superseded: threading.Event, outcome: T | Exception) -> None:
         if not superseded.is_set():
-            self._receive(expected(outcome))
+            self.receive(expected(outcome))
 
 
 def attempt(work: Callable[[], T]) -> T | Exception:

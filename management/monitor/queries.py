@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from amqp_server.management.client import ApiClient, Refused, api_path
-from amqp_server.management.monitor.model import Query, Record, RowPage, Suspects, Vitals
+from amqp_server.management.monitor.model import Query, Record, RowPage, Suspects, Vitals, rate_path
 
 PAGE_SIZE = 100
 QUEUES_INSPECTED = 5
@@ -81,19 +81,18 @@ def fetch_suspects(api: ApiClient) -> Suspects:
     So does a cluster's queue that is down or short of copies, and one with damaged messages.
     """
     queues = _highest(api, "/api/queues", "messages", QUEUE_FIELDS)
+
+    def add_highest(field: str) -> None:
+        known = {queue.key for queue in queues}
+        others = _highest(api, "/api/queues", field, QUEUE_FIELDS)
+        queues.extend(queue for queue in others if queue.number(field) and queue.key not in known)
+
     if len(queues) == PAGE_SIZE and queues[-1].number("messages"):
-        sort = "message_stats.redeliver_details.rate"
-        known = {queue.key for queue in queues}
-        others = _highest(api, "/api/queues", sort, QUEUE_FIELDS)
-        queues += [queue for queue in others if queue.rate("redeliver") and queue.key not in known]
+        add_highest(rate_path("redeliver"))
     if len(queues) >= PAGE_SIZE and "copies_wanted" in queues[0].fields and _lacks_copies(api):
-        known = {queue.key for queue in queues}
-        others = _highest(api, "/api/queues", "copies_missing", QUEUE_FIELDS)
-        queues += [each for each in others if each.raw("copies_missing") and each.key not in known]
+        add_highest("copies_missing")
     if len(queues) >= PAGE_SIZE and _has_damage(api):
-        known = {queue.key for queue in queues}
-        others = _highest(api, "/api/queues", "messages_damaged", QUEUE_FIELDS)
-        queues += [it for it in others if it.raw("messages_damaged") and it.key not in known]
+        add_highest("messages_damaged")
     return Suspects(queues, _full_consumers(api, queues))
 
 
@@ -118,9 +117,8 @@ def _full_consumers(api: ApiClient, queues: list[Record]) -> list[Record]:
         path = api_path("queues", queue.raw("vhost"), queue.raw("name"))
         for consumer in filter(is_full, Record(optional(api, path)).records("consumer_details")):
             consumer.fields["queue_deliveries"] = queue.raw(delivered)
-            consumer.fields["channel_deliveries"] = by_channel.get(
-                consumer.raw("channel_details.name")
-            )
+            channel = consumer.raw("channel_details.name")
+            consumer.fields["channel_deliveries"] = by_channel.get(channel)
             found.append(consumer)
     return found
 

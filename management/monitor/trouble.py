@@ -55,7 +55,7 @@ class Detector:
             while len(readings) > 2 and readings[0][0] < now_s - TREND_S:
                 readings.popleft()
             found += _lacking(queue)
-            found += _unread(queue)
+            found += [_about(queue, *each, severe=True) for each in _storage_problems(queue)]
             found += _looping(readings[0][1], queue)
             found += _growing([reading for _, reading in readings])
         return found
@@ -117,11 +117,6 @@ def _storage_problems(record: Record) -> Iterator[tuple[str, str, str]]:
         yield "damaged", f"has {words.count(damaged)} damaged messages set aside", _DAMAGE_ADVICE
     if record.raw("read_error"):
         yield "unreadable", record.text("read_error"), _READ_ADVICE
-
-
-def _unread(queue: Record) -> Iterator[Trouble]:
-    for tag, sentence, advice in _storage_problems(queue):
-        yield _about(queue, tag, sentence, advice, severe=True)
 
 
 def _growing(readings: list[Record]) -> Iterator[Trouble]:

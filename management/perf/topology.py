@@ -75,9 +75,8 @@ class Topology:
             self._declare_queue(client, queue, {**ranks, **workload.queue_arguments})
             if entry != queue:
                 onward = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
-                self._declare_queue(
-                    client, entry, {"x-message-ttl": workload.dead_letter_ms, **onward}
-                )
+                expiry = {"x-message-ttl": workload.dead_letter_ms}
+                self._declare_queue(client, entry, {**expiry, **onward})
         if self.exchange:
             self._declare_exchange(client)
             for queue, route in self._routes:
@@ -127,11 +126,10 @@ class Topology:
 
     def _envelopes(self) -> Iterator[tuple[str, bytes]]:
         workload = self._workload
+        delay = {"x-delay": workload.delay_ms} if workload.delay_ms else {}
         for priority in range(workload.priorities + 1):
             for _, route in self._routes:
-                headers = route.headers | (
-                    {"x-delay": workload.delay_ms} if workload.delay_ms else {}
-                )
+                headers = route.headers | delay
                 properties = Basic.Properties(delivery_mode=2 if workload.persistent else 1)
                 properties.priority = priority or None
                 if workload.properties:

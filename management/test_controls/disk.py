@@ -4,6 +4,8 @@ What a killed process has written stays in the system's cache, so only a power c
 difference, and a test broker's data doesn't outlive one anyway.
 """
 
+from typing import Any
+
 from amqp_server.persistence.disk import Directory, File
 
 
@@ -11,23 +13,14 @@ class _UnsyncedFile:
     def __init__(self, file: File) -> None:
         self._file = file
 
-    def read(self, offset: int, size_bytes: int) -> bytes:
-        return self._file.read(offset, size_bytes)
-
-    def write(self, offset: int, *parts: bytes) -> None:
-        self._file.write(offset, *parts)
-
-    def truncate(self, size_bytes: int) -> None:
-        self._file.truncate(size_bytes)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
     def uncache(self, end: int) -> None:
         pass
 
     def sync(self) -> None:
         pass
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class UnsyncedDirectory(Directory):

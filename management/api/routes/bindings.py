@@ -53,15 +53,9 @@ async def _list(call: Call, bindings: list[Binding | Queue]) -> Response:
 
 
 def _outbound(call: Call, exchange: Exchange) -> list[Binding | Queue]:
-    return (
-        [*exchange.bindings.values()]
-        if exchange.name
-        else [*in_order(call.broker.vhosts[exchange.vhost_name].queues)]
-    )
-
-
-def _inbound(destination: Destination) -> list[Binding | Queue]:
-    return [*([destination] if isinstance(destination, Queue) else []), *destination.inbound]
+    if exchange.name:
+        return [*exchange.bindings.values()]
+    return [*in_order(call.broker.vhosts[exchange.vhost_name].queues)]
 
 
 def _destination(call: Call) -> Destination:
@@ -97,7 +91,9 @@ async def list_outbound(call: Call) -> Response:
 
 @routes.get("queues/{vhost}/{queue}/bindings", "exchanges/{vhost}/{exchange}/bindings/destination")
 async def list_inbound(call: Call) -> Response:
-    return await _list(call, _inbound(_destination(call)))
+    destination = _destination(call)
+    implied = [destination] if isinstance(destination, Queue) else []
+    return await _list(call, [*implied, *destination.inbound])
 
 
 @routes.get(*_BETWEEN)

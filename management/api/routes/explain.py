@@ -31,7 +31,7 @@ def _binding_view(binding: Binding) -> Json:
     return _destination_view(binding.destination) | terms
 
 
-async def _matches(vhost: VirtualHost, hop: Hop) -> list[Json]:
+async def _matches(hop: Hop) -> list[Json]:
     """Each destination, with the first binding that leads the message there."""
     views = {destination: _destination_view(destination) for destination in hop.matched}
     unexplained = set(views)
@@ -75,7 +75,7 @@ async def _hop_view(vhost: VirtualHost, hop: Hop, key: str) -> Json:
         "type": exchange.routing_type,
         "internal": exchange.definition.internal,
         "delay_ms": hop.delay_ms,
-        "matches": await _matches(vhost, hop),
+        "matches": await _matches(hop),
         "misses": [] if hop.matched else await _misses(vhost, hop, key),
         "alternate": None if hop.matched else exchange.alternate,
     }
@@ -86,9 +86,8 @@ async def explain(call: Call) -> Json:
     vhost, exchange, item = call.vhost(), named_exchange(call), call.body()
     key = item.short("routing_key")
     address = join_address(exchange.name.encode(), key.encode())
-    hops = trace(
-        vhost.routing, exchange, with_copies(Message(address, read_header(item, 0), b"", 0))
-    )
+    message = with_copies(Message(address, read_header(item, 0), b"", 0))
+    hops = trace(vhost.routing, exchange, message)
     return {
         "queues": queues_reached(vhost.routing, hops),
         "hops": [await _hop_view(vhost, hop, key) for hop in hops],

@@ -15,7 +15,7 @@ from amqp_server.management.api.bodies import require_mostly_text
 from amqp_server.management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
 from amqp_server.management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
 from amqp_server.management.api.leaders import find_leader, messages_of
-from amqp_server.management.api.peers import gather_rows, shared
+from amqp_server.management.api.peers import gather, shared
 from amqp_server.management.api.responses import (
     array_parts,
     encode,
@@ -90,9 +90,8 @@ def _publish(call: Call) -> tuple[bool, Future]:
     address = join_address(exchange.name.encode(), item.short("routing_key").encode())
     session, summary = call.session(), Summary(header)
     publisher = Publisher(session.vhost.routing, session.access, session.sender, Counters())
-    receipt = publisher.publish(
-        publisher.admit(address, header, body, summary), summary, True, True
-    )
+    message = publisher.admit(address, header, body, summary)
+    receipt = publisher.publish(message, summary, True, True)
     if receipt is NOT_SENT:
         raise unavailable(CUT_OFF)
     return bool(publisher.destinations), when_safe(receipt, call.broker.catalog)
@@ -183,5 +182,5 @@ async def _unroutable(call: Call, _: None) -> list[Json]:
 
 @routes.get("unroutable", "unroutable/{vhost}")
 async def list_unroutable(call: Call) -> Response:
-    rows = await gather_rows(call, _unroutable)
+    rows = [row for part in await gather(call, _unroutable) for row in part]
     return await list_rows(call, sorted(rows, key=lambda row: -row["time_ms"]), "routing_key")

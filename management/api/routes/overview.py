@@ -74,11 +74,8 @@ def summed_measures(call: Call) -> Measures:
 
 async def count_short_of_copies(call: Call) -> int:
     """Among the queues that this node leads."""
-    led = [
-        it
-        for it in cluster_queues(call)
-        if (it.policy or it.type.is_replicated) and is_led_here(it)
-    ]
+    mirrored = (it for it in cluster_queues(call) if it.policy or it.type.is_replicated)
+    led = list(filter(is_led_here, mirrored))
     return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
 
 

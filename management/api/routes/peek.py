@@ -160,8 +160,7 @@ async def peek_exchange(call: Call) -> Response:
     """Node after node, since those that aren't mirrored wait where they were published."""
     total, rows = await _delayed(call, [0, 0])
     for peer in linked_peers(call):
-        count, more = (await ask_each(call, _delayed, {peer: [total, len(rows)]})).get(
-            peer, (0, [])
-        )
+        answers = await ask_each(call, _delayed, {peer: [total, len(rows)]})
+        count, more = answers.get(peer, (0, []))
         total, rows = total + count, rows + more
     return _answer(total, rows)

@@ -90,11 +90,8 @@ async def consumer_rows(call: Call) -> list[Json]:
     for row in rows:
         is_elected_elsewhere = row["activity_status"] != "up" and len(parts) > 1
         if is_elected_elsewhere:
-            row["active"] = (
-                row["queue"]["vhost"],
-                row["queue"]["name"],
-                row["consumer_tag"],
-            ) in chosen
+            queue = row["queue"]
+            row["active"] = (queue["vhost"], queue["name"], row["consumer_tag"]) in chosen
             row["activity_status"] = "single_active" if row["active"] else "waiting"
     return rows
 
@@ -108,9 +105,8 @@ async def list_queues(call: Call) -> Response:
 @routes.get("queues/{vhost}/{queue}")
 async def get_queue(call: Call) -> Json:
     queue = named_queue(call)
-    view = (await from_leaders(call, _rows, [queue], [])).get(queue) or queue_view(
-        call.rates, queue
-    )
+    far = await from_leaders(call, _rows, [queue], [])
+    view = far.get(queue) or queue_view(call.rates, queue)
     return view | {"consumer_details": await consumer_rows(call)}
 
 

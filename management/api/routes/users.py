@@ -8,11 +8,7 @@ from amqp_server.management.api.call import ADMINISTRATOR, MANAGEMENT, Call, Rou
 from amqp_server.management.api.responses import in_order, listing
 from amqp_server.management.definitions.export import user_json
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.parse import (
-    hash_plain_password,
-    read_limits,
-    read_password,
-)
+from amqp_server.management.definitions.parse import hash_plain_password, read_limits, read_password
 
 routes = Routes(ADMINISTRATOR)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
@@ -12,7 +12,7 @@ from amqp_server.management.monitor.model import History, Query, Record, RowPage
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import PAGE_SIZE, arrange, fetch_page
 from amqp_server.management.monitor.table import Column
-from amqp_server.management.monitor.widgets import QUIET, line
+from amqp_server.management.monitor.widgets import QUIET, card, line
 
 BRANCHES_IN_LIST = 4
 BRANCHES_IN_DETAIL = 200
@@ -48,12 +48,18 @@ def tree_lines(branches: Sequence[Branch], indent: str = "") -> Iterator[Text]:
         yield from tree_lines(branch.branches, indent + below)
 
 
+def tree_card(title: str, branches: Sequence[Branch], empty: str = "none") -> RenderableType:
+    return card(title, Group(*list(tree_lines(branches)) or [Text(empty, QUIET)]))
+
+
 class View:
     """A list of the objects under `/api/{resource}`, each with a detail."""
 
     title: str
     short_title = ""
     resource = ""
+    # The fields that name one object in its path under the resource. Empty if it has no path.
+    path_fields: Sequence[str] = ("vhost", "name")
     empty = ""
     columns: Sequence[Column] = ()
     sort = "name"
@@ -78,7 +84,7 @@ class View:
         return fetch_page(api, path, query, self.fields)
 
     def path(self, record: Record) -> str:
-        return api_path(self.resource, record.raw("vhost"), record.raw("name"))
+        return api_path(self.resource, *map(record.raw, self.path_fields))
 
     def name(self, record: Record) -> str:
         return record.label()
@@ -88,7 +94,7 @@ class View:
         return []
 
     def fetch_detail(self, api: ApiClient, record: Record) -> Record:
-        return Record(api.get(self.path(record)))
+        return Record(api.get(self.path(record))) if self.path_fields else record
 
     def detail(self, history: History, picture: Picture, width: int) -> Iterable[RenderableType]:
         """The sections about one object, of which `history` has at least one reading."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
@@ -11,7 +11,7 @@ from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import is_full, optional
 from amqp_server.management.monitor.table import Column, name_cell, number_column, text_column
-from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_lines
+from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_card
 from amqp_server.management.monitor.widgets import ACCENT, GOOD, QUIET, WARNING, card, facts, line
 
 _GIVEN_NAME = "client_properties.connection_name"
@@ -67,6 +67,7 @@ class Connections(TreeView):
     title = "Connections"
     short_title = "Conns"
     resource = "connections"
+    path_fields = ("name",)
     empty = "No client is connected."
     verbs = (("c", "close"),)
     columns = (
@@ -78,9 +79,6 @@ class Connections(TreeView):
         _byte_rate("OUT/s", "send_oct"),
         text_column("CLIENT", 26, "client_properties.product", 3),
     )
-
-    def path(self, record: Record) -> str:
-        return api_path(self.resource, record.raw("name"))
 
     def name(self, record: Record) -> str:
         return f"{record.text(_GIVEN_NAME)} {_peer(record)}".lstrip()
@@ -115,8 +113,7 @@ class Connections(TreeView):
             ("Traffic", "{} in, {} out".format(*traffic)),
         ]
         yield card("Connection", facts(pairs))
-        tree = list(tree_lines(self.branches(connection))) or [Text("none", QUIET)]
-        yield card("Channels and consumers", Group(*tree))
+        yield tree_card("Channels and consumers", self.branches(connection))
 
     def action(self, verb: str, record: Record) -> Action:
         consequence = "Its unacknowledged messages are requeued, and its exclusive queues deleted."

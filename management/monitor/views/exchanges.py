@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
@@ -11,7 +11,7 @@ from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import optional
 from amqp_server.management.monitor.table import Column, name_cell, rate_column, text_column
-from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_lines
+from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_card
 from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, facts, line
 
 
@@ -76,8 +76,7 @@ class Exchanges(TreeView):
             ("Policy", exchange.text("policy")),
         ]
         yield card("Exchange", facts(pairs))
-        tree = list(tree_lines(self.branches(exchange))) or [Text("none", QUIET)]
-        yield card("Bindings", Group(*tree))
+        yield tree_card("Bindings", self.branches(exchange))
 
     def action(self, verb: str, record: Record) -> Action:
         consequence = "Its bindings go with it, and publishing to it will fail."

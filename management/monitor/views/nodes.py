@@ -6,7 +6,6 @@ from dataclasses import replace
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from amqp_server.management.client import api_path
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
@@ -81,6 +80,7 @@ def _uptime(uptime_ms: float) -> str:
 class Nodes(View):
     title = "Nodes"
     resource = "nodes"
+    path_fields = ("name",)
     searched = ("name",)
     columns = (
         text_column("NODE", 18, "name", grows=True),
@@ -93,9 +93,6 @@ class Nodes(View):
         number_column("STORED", "data_bytes", 4, words.size, width=10),
         Column("SYNC", 8, lambda node, _: _sync(node), "sync_ms", 2, numeric=True),
     )
-
-    def path(self, record: Record) -> str:
-        return api_path(self.resource, record.raw("name"))
 
     def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
         node = history[-1]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
@@ -32,12 +31,10 @@ _TABLE_CHROME = 3
 
 class Overview(View):
     title = "Overview"
+    path_fields = ()
 
     def name(self, record: Record) -> str:
         return "Trouble"
-
-    def fetch_detail(self, api: ApiClient, record: Record) -> Record:
-        return record
 
     def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
         yield card("Trouble", explained(picture.troubles) if picture.troubles else _ALL_WELL)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
@@ -17,7 +17,7 @@ from amqp_server.management.monitor.views.base import (
     Branch,
     View,
     more,
-    tree_lines,
+    tree_card,
 )
 from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, facts, line
 
@@ -61,8 +61,9 @@ class Policies(View):
             Branch(line((f"{noun} ", QUIET), one.text("name")))
             for noun, one in governed[:BRANCHES_IN_DETAIL]
         ]
-        tree = list(tree_lines(shown + more(len(governed) - len(shown), "object")))
-        yield card("In effect on", Group(*tree or [Text("nothing", QUIET)]))
+        yield tree_card(
+            "In effect on", shown + more(len(governed) - len(shown), "object"), "nothing"
+        )
 
     def action(self, verb: str, record: Record) -> Action:
         consequence = "Its settings stop applying to the queues and exchanges it matches."

@@ -129,9 +129,8 @@ class Queues(View):
         yield beside(backlog_chart(history, "", 6), card("Waiting", _waiting(queue, picture), 6))
         yield card("Settings", _settings(queue))
         yield _listed("Consumers", [_consumer(c) for c in queue.records("consumer_details")])
-        yield _listed(
-            "Bindings", [_source(b) for b in queue.records("bindings") if b.raw("source")]
-        )
+        bindings = [each for each in queue.records("bindings") if each.raw("source")]
+        yield _listed("Bindings", [_source(each) for each in bindings])
         yield from message_cards(queue)
 
     def action(self, verb: str, record: Record) -> Action:
@@ -149,28 +148,26 @@ class Queues(View):
 
 
 def _waiting(queue: Record, picture: Picture) -> RenderableType:
-    return facts(
-        [
-            ("Oldest message", _oldest(queue, picture)),
-            ("Time to drain", _drain(queue, picture)),
-            ("Redelivered", f"{words.rate(queue.rate('redeliver'))}/s"),
-            ("Consumers", words.count(queue.number("consumers"))),
-        ]
-    )
+    pairs: list[tuple[str, str | Text]] = [
+        ("Oldest message", _oldest(queue, picture)),
+        ("Time to drain", _drain(queue, picture)),
+        ("Redelivered", f"{words.rate(queue.rate('redeliver'))}/s"),
+        ("Consumers", words.count(queue.number("consumers"))),
+    ]
+    return facts(pairs)
 
 
 def _settings(queue: Record) -> RenderableType:
     policy = queue.text("policy")
     definition = words.settings(queue, "effective_policy_definition")
-    return facts(
-        [
-            ("Kind", words.kind(queue, "exclusive", "auto_delete")),
-            ("Arguments", words.settings(queue, "arguments")),
-            ("Policy", f"{policy}: {definition}" if policy else Text("none", QUIET)),
-            ("Node", queue.text("node")),
-            *_mirrors(queue),
-        ]
-    )
+    pairs: list[tuple[str, str | Text]] = [
+        ("Kind", words.kind(queue, "exclusive", "auto_delete")),
+        ("Arguments", words.settings(queue, "arguments")),
+        ("Policy", f"{policy}: {definition}" if policy else Text("none", QUIET)),
+        ("Node", queue.text("node")),
+        *_mirrors(queue),
+    ]
+    return facts(pairs)
 
 
 def _consumer(consumer: Record) -> Text:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from amqp_server.management.client import api_path
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
@@ -38,6 +37,7 @@ class Subscriptions(View):
     title = "Subscriptions"
     short_title = "Subs"
     resource = "subscriptions"
+    path_fields = ("vhost", "queue")
     empty = "No subscriptions yet. A durable queue bound to a topic exchange is one."
     sort = "client_id"
     searched = ("queue", "topic", "state")
@@ -53,9 +53,6 @@ class Subscriptions(View):
         number_column("RECEIVED", "messages_received", 2),
         number_column("ACKED", "messages_acknowledged", 2),
     )
-
-    def path(self, record: Record) -> str:
-        return api_path(self.resource, record.raw("vhost"), record.raw("queue"))
 
     def name(self, record: Record) -> str:
         return record.label("queue")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
 from amqp_server.management.monitor.picture import Picture
@@ -29,6 +28,7 @@ def _fate(publish: Record, _: Picture) -> Text:
 class Unroutable(View):
     title = "Unroutable"
     resource = "unroutable"
+    path_fields = ()
     empty = "No unroutable publishes since the broker started."
     sort = "time_ms"
     descending = True
@@ -45,9 +45,6 @@ class Unroutable(View):
 
     def name(self, record: Record) -> str:
         return record.text("routing_key")
-
-    def fetch_detail(self, api: ApiClient, record: Record) -> Record:
-        return record
 
     def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
         publish = history[-1]

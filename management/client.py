@@ -1,4 +1,4 @@
-"""The HTTP API from the outside, for the command line and the monitor."""
+"""A client for the HTTP API, used by the command line and the monitor."""
 
 import ipaddress
 import json
@@ -58,7 +58,7 @@ def _parse(url: str) -> httpx.URL:
 
 
 class ApiClient:
-    """Credentials are those in the URL, or else guest's.
+    """Logs in with the credentials in the URL, or else as guest.
 
     HTTPS trusts `ca_file`, or else the system's authorities. A proxy named in the environment is
     used for other machines only.
@@ -85,7 +85,7 @@ class ApiClient:
             return self._answer(response)
 
     def stream(self, path: str, **query: Any) -> Iterator[Any]:
-        """Each line of an answer that is a JSON value a line, as it comes."""
+        """GET a response that has one JSON value on each line, and yield each as it arrives."""
         with self._response("GET", path, None, query) as response:
             if not response.is_success:
                 self._answer(response)

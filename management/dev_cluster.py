@@ -1,6 +1,6 @@
 """A cluster to try things on: etcd and several nodes, as child processes on loopback.
 
-A node that dies stays dead and the rest carry on, since killing one is what this is for.
+A node that dies is not restarted and the rest carry on, so that failover can be tried.
 """
 
 import json
@@ -33,7 +33,7 @@ class DevError(Exception):
 
 
 def _spawn(command: list[str], log_path: Path) -> Child:
-    """In a session of its own, so that Ctrl-C reaches only us, who stop things in order."""
+    """Start a child in its own session, so that Ctrl-C reaches only us. We stop it in order."""
     env = {k: v for k, v in os.environ.items() if not k.startswith((ENV_PREFIX, "ETCD_"))}
     with log_path.open("wb") as log:
         return subprocess.Popen(
@@ -135,7 +135,7 @@ class _DevCluster:
 def run_cluster(
     count: int, port: int, http_port: int, folder: Path | None, say: Callable[[str], None]
 ) -> None:
-    """Until a signal comes. Raises `DevError` or `OSError`."""
+    """Run the cluster until a signal comes. Raises `DevError` or `OSError`."""
     if shutil.which("etcd") is None:
         raise DevError(
             "etcd is not installed; try `apt install etcd-server` or `brew install etcd`"

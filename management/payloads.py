@@ -24,7 +24,10 @@ def _ending(message: Mapping[str, Any]) -> str:
 
 
 def _pretty(text: str) -> str:
-    """JSON with only its white space changed: a round trip alters numbers and repeated keys."""
+    """Indent `text` if it is JSON.
+
+    Only white space changes, because parsing and dumping would alter numbers and repeated keys.
+    """
     try:
         json.loads(text)
     except (ValueError, RecursionError):
@@ -47,5 +50,5 @@ def payload_line(message: Mapping[str, Any]) -> str:
 
 
 def payload_lines(message: Mapping[str, Any]) -> list[str]:
-    """With JSON pretty-printed."""
+    """The body as lines, with JSON pretty-printed."""
     return [printable(line) for line in (_pretty(_text(message)) + _ending(message)).split("\n")]

@@ -22,11 +22,11 @@ from amqp_server.server.settings import Settings, StartupError
 
 log = logging.getLogger(__name__)
 
-_FIRST_SYNC_S = 2  # on a full disk it never comes, and consumers must be served all the same
+_FIRST_SYNC_S = 2  # a limit, because a full disk never syncs and consumers must still be served
 
 
 def run_server(settings: Settings) -> None:
-    """Raises `StartupError` if it can't start."""
+    """Run the broker until SIGINT or SIGTERM. Raises `StartupError` if it can't start."""
     ports = open_ports(settings)
     try:
         node = _make_node(settings, ports)
@@ -49,7 +49,7 @@ def run_server(settings: Settings) -> None:
 
 
 def _discard_unwritable_output() -> None:
-    """Python would turn a clean exit into status 120 over text for a terminal that has gone."""
+    """Drop output for a terminal that has closed. Otherwise Python would exit with status 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -96,7 +96,7 @@ def _banner(node: Node) -> str:
 
 
 async def _open(node: Node) -> None:
-    """A node that waits for etcd's keys to be rebuilt serves HTTP meanwhile, for an operator."""
+    """Serve HTTP once the node is ready, or sooner if an operator must rebuild etcd's keys."""
     async with trio.open_nursery() as nursery:
         starting = trio.CancelScope()
         nursery.start_soon(_finish_starting, node, starting)
@@ -107,9 +107,9 @@ async def _open(node: Node) -> None:
 
 async def _finish_starting(node: Node, starting: trio.CancelScope) -> None:
     await node.ready()
-    if node.settings.etcd and node.settings.definitions:  # only now are there any to check against
+    if node.settings.etcd and node.settings.definitions:  # this needs the cluster's definitions
         await _import_into_cluster(node)
-    with trio.move_on_after(_FIRST_SYNC_S):  # a first user must outlast a kill from here on
+    with trio.move_on_after(_FIRST_SYNC_S):  # have the first user on disk before the banner
         await node.act(lambda: None)
     with suppress(OSError):  # the terminal may have gone, which is no reason to stop serving
         print(_banner(node), flush=True)

@@ -1,4 +1,4 @@
-"""Keep what clients chose to call things from acting on a terminal or forging a log line."""
+"""Escape text from clients, so that it can't control a terminal or forge a log line."""
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Where a broker is and how to log in to it, and the URLs that say so."""
+"""A broker's address and login, and how to read them from a URL."""
 
 import ssl
 from dataclasses import dataclass, field

@@ -78,7 +78,7 @@ class BlockingClient:
         return self._await_reply(channel, method.valid_responses[0])
 
     def receive(self) -> ClientEvent:
-        """The next event, which the broker owes us."""
+        """The next event. Raises `ConnectionLost` if the broker is silent for `timeout_s`."""
         return self._set_aside.popleft() if self._set_aside else self._await_event()
 
     def poll(self, wait_s: float | None) -> ClientEvent | None:
@@ -119,7 +119,7 @@ class BlockingClient:
         except _WOULD_BLOCK:
             pass
         except OSError as error:
-            if not filled:  # otherwise the broker's last words come first
+            if not filled:  # otherwise handle what did arrive; the next read fails
                 raise self._lose(error) from None
         self.connection.feed(self._buffer[:filled])
 
@@ -154,7 +154,7 @@ class BlockingClient:
         self.flush()  # perhaps our answer to the broker's own close
 
     def close(self, wait_s: float = 30) -> None:
-        """Say goodbye if the broker still listens, so that it logs no lost connection."""
+        """Close the socket, after an AMQP close if possible, so the broker logs no warning."""
         self.timeout_s = wait_s
         with self.socket, suppress(ClientError):
             self.finish()

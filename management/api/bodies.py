@@ -25,9 +25,10 @@ class Bodies:
 
     @asynccontextmanager
     async def reading(self, request: Request, user: str, max_bytes: int) -> AsyncIterator[bytes]:
-        """The body counts against the user until the block ends.
+        """Read the body, and count it against the user's allowance until the block ends.
 
-        One too many is refused and not made to wait, which would stall all of an HTTP/2 connection.
+        A request over the allowance is refused. Making it wait would stall every other request on
+        the same HTTP/2 connection.
         """
         buffer = bytearray()
         size_bytes = 0
@@ -56,7 +57,10 @@ class Bodies:
 
 
 def require_mostly_text(body: bytes) -> None:
-    """Parsed, JSON's objects and lists take 25 times their size, so only strings may be large."""
+    """Refuse a large JSON body unless nearly all of it is strings.
+
+    Once parsed, objects and lists take 25 times their size.
+    """
     if len(body) <= _MAX_STRUCTURE_BYTES:
         return
     if b"\0" in body:  # as in UTF-16, where a quote's byte may be half of another character

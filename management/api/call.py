@@ -1,4 +1,4 @@
-"""What an endpoint is, and what it is given: one request by a user who has logged in."""
+"""Endpoints, the roles that may use them, and the `Call` that each handler is given."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def find(things: Mapping[str, Thing], name: str) -> Thing:
 
 
 def stored(existed: bool) -> Response:
-    """The answer to a PUT."""
+    """The response to a PUT: 201 if it created the thing, and otherwise 204."""
     return Response(status_code=204 if existed else 201)
 
 
@@ -68,20 +68,20 @@ class Call:
         return vhost in self.user.permissions or MONITORING.includes(self.user)
 
     def vhost(self) -> VirtualHost:
-        """The one in the path."""
+        """The virtual host that the path names. Refuses a user who may not see it."""
         vhost = find(self.broker.vhosts, self.path["vhost"])
         if not self.may_see(vhost.name):
             raise not_authorised("User not authorised to access virtual host")
         return vhost
 
     def vhosts(self) -> list[VirtualHost]:
-        """The one in the path, or else all that the user may see."""
+        """The virtual host that the path names, or else all that the user may see."""
         if "vhost" in self.path:
             return [self.vhost()]
         return [vhost for name, vhost in sorted(self.broker.vhosts.items()) if self.may_see(name)]
 
     def session(self) -> Session:
-        """For acting in the path's virtual host, under the permissions that AMQP would apply."""
+        """A session in the path's virtual host, with the permissions that AMQP would apply."""
         return Session(self.vhost(), self.user, f"HTTP API ({self.user.name})")
 
 

@@ -24,7 +24,10 @@ _BARE_STATUS = re.compile(rb"HTTP/1\.1 (\d{3}) (?=\r\n)")
 
 
 def _with_reason_phrase(data: bytes) -> bytes:
-    """Hypercorn sends none, and some clients have nothing else to show, or to match on."""
+    """Add the reason phrase, such as "Not Found", to a status line.
+
+    Hypercorn sends none, and some clients show it or match on it.
+    """
     if line := _BARE_STATUS.match(data):
         return line[0] + HTTPStatus(int(line[1])).phrase.encode() + data[line.end() :]
     return data
@@ -75,7 +78,10 @@ class HttpServer:
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Hypercorn shields its sends, so only this keeps a stuck one from holding up a stop."""
+    """Close the socket on cancellation, so that a stuck send can't delay the broker's stop.
+
+    Hypercorn shields its sends from cancellation.
+    """
     try:
         await trio.sleep_forever()
     finally:

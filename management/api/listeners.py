@@ -27,7 +27,10 @@ _PAUSE_S = 0.1
 
 @asynccontextmanager
 async def running(node: Node, serve_api: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    """Run both for the block. The API ends first, so that no request acts on a stopped node."""
+    """Run the node and its API during the block.
+
+    The API stops first, so that no request acts on a stopped node.
+    """
     async with trio.open_nursery() as outer:
         outer.start_soon(node.run)
         with halting_on_bugs(StartupError):
@@ -39,7 +42,10 @@ async def running(node: Node, serve_api: Callable[[], Awaitable[None]]) -> Async
 
 
 def _import_whole(name: str) -> Any:
-    """If descriptors run out on the way, leave no half-imported package for the next attempt."""
+    """Import a module. If that fails, forget the parts that did load, so that it can be retried.
+
+    It can fail halfway when the process runs out of file descriptors.
+    """
     before = set(sys.modules)
     try:
         return importlib.import_module(name)
@@ -99,7 +105,7 @@ class HttpListeners:
     async def _serve(self, stream: trio.SocketStream, port: Port) -> None:
         try:
             await (await self._load()).converse(stream, port)
-        except* Exception as group:  # its text may quote the request, and so a password
+        except* Exception as group:  # log only the type: the text may quote a password
             log.warning("an HTTP connection failed: %s", type(group.exceptions[0]).__name__)
         finally:
             stream.socket.close()

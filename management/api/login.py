@@ -1,9 +1,9 @@
-"""Who is calling, and whether a web page or a proxy could be calling in their name.
+"""Log the caller in, and refuse requests that a web page or a proxy could have made in their name.
 
-Any page can make the browser send requests to this machine, and everyone knows guest's password.
-So no request may come from another origin, and guest's must be addressed to a name that a
-stranger can't point here (DNS rebinding), and not relayed from elsewhere. Other users have a
-secret, and may use any name and any proxy.
+Any web page can make a browser send requests to this machine, and everyone knows guest's password.
+So no request may come from another origin. A request as guest must also not come through a proxy,
+and must be addressed to a host name that a stranger can't point here (DNS rebinding). Other users
+have secret passwords, so they may use any host name and any proxy.
 """
 
 import base64

@@ -52,7 +52,7 @@ def linked_peers(call: Call) -> "list[Peer]":
 
 
 async def ask(call: Call, peer: "Peer", task: Task, argument: Any, timeout_s: float) -> Any:
-    """Raises the peer's `Refusal`, or one with 503 if it doesn't answer."""
+    """Run `task` on `peer`. Raises the peer's `Refusal`, or one with 503 if it doesn't answer."""
     cluster, request = cluster_of(call), call.request
     assert cluster is not None
     head = json.dumps([_NAMES[task], call.user.name, request.path_params, argument])
@@ -68,7 +68,7 @@ async def ask(call: Call, peer: "Peer", task: Task, argument: Any, timeout_s: fl
 
 
 async def answer(node: Node, rates: Rates, payload: list[Any]) -> str:
-    """The other end of `ask`."""
+    """Run the task that another node has sent with `ask`, and encode its result or refusal."""
     head, query, body = payload
     name, user_name, path, argument = json.loads(head)
     request = Request({"type": "http", "headers": [], "query_string": query, "path_params": path})
@@ -84,7 +84,7 @@ async def answer(node: Node, rates: Rates, payload: list[Any]) -> str:
 
 
 async def ask_each(call: Call, task: Task, arguments: "dict[Peer, Any]") -> "dict[Peer, Any]":
-    """All at once. Those that refuse or don't answer in time are left out."""
+    """Ask several peers at once, each with its own argument. Those that fail are left out."""
     results = {}
 
     async def ask_one(peer: "Peer") -> None:
@@ -103,7 +103,7 @@ async def ask_others(call: Call, task: Task, argument: Any = None) -> "dict[Peer
 
 
 async def gather(call: Call, task: Task) -> list[Any]:
-    """This node's result, and then those of the others that answer."""
+    """Run `task` on every node. This node's result comes first; silent nodes are left out."""
     return [await task(call, None), *(await ask_others(call, task)).values()]
 
 

@@ -1,7 +1,7 @@
-"""JSON answers. Lists are filtered, sorted, paged and cut to columns as RabbitMQ does it.
+"""Build JSON responses. Lists are filtered, sorted, paged and cut to columns as in RabbitMQ.
 
-A long list is made in slices of a millisecond, between which the broker has its turns. Things
-may therefore have been deleted by the time that they are described.
+A long list is built in slices of a millisecond, and the broker runs between the slices. So an item
+may have been deleted by the time that it is described.
 """
 
 import json
@@ -35,7 +35,7 @@ def json_response(value: object, status: int = 200) -> Response:
 
 
 def long_response(parts: list[str], media_type: str = "application/json") -> Response:
-    """The parts, which are never joined whole if they are many."""
+    """A response made of `parts`. If they are many, they are streamed instead of joined."""
     if len(parts) <= _PARTS_PER_CHUNK:
         return Response("".join(parts), media_type=media_type)
 
@@ -47,7 +47,7 @@ def long_response(parts: list[str], media_type: str = "application/json") -> Res
 
 
 async def paced(things: Iterable[Thing], work: Callable[[Thing], Any]) -> list[Any]:
-    """`map`, with turns for the broker."""
+    """Apply `work` to each thing, and let the broker run after every millisecond of that."""
     results = []
     pause_at_s = time.perf_counter() + _SLICE_S
     for thing in things:
@@ -59,6 +59,7 @@ async def paced(things: Iterable[Thing], work: Callable[[Thing], Any]) -> list[A
 
 
 def array_parts(encoded: list[str]) -> list[str]:
+    """The pieces of a JSON array of values that are already encoded."""
     parts = [","] * (2 * len(encoded) - 1)
     parts[::2] = encoded
     return ["[", *parts, "]"]
@@ -79,6 +80,7 @@ def choose_columns(call: Call) -> Callable[[Any], Any]:
 
 
 def keeping(columns: list[str]) -> Callable[[Any], Any]:
+    """A function that keeps only these columns of a row, or all of them if none is named."""
     paths = [column.split(".") for column in columns]
     if len(paths) > _MAX_COLUMNS:
         raise bad_request(f"ask for at most {_MAX_COLUMNS} columns")
@@ -107,7 +109,7 @@ async def _filter(call: Call, things: list[Thing], name_of: Callable[[Thing], st
 
 
 def _page(call: Call, total: int, count: int) -> tuple[slice, Json | None]:
-    """Which rows are wanted, and what to say around them."""
+    """The slice of rows that the query asks for, and the paging fields to send with them."""
     if "page" not in call.query:
         return slice(None), None
     page, size = call.query.number("page"), call.query.number("page_size", 100)
@@ -134,10 +136,11 @@ async def listing(
     name_of: Callable[[Thing], str] = attrgetter("name"),
     elsewhere: Callable[[list[Thing], list[str]], Awaitable[dict[Thing, Json]]] | None = None,
 ) -> Response:
-    """In the order given, unless the caller asks for another.
+    """Respond with a list of `things`, in their order unless the query asks for another.
 
-    `elsewhere` fetches some columns, or all, of those things that other nodes must describe. It
-    is asked only for the column to sort by, and for the page that is wanted.
+    In a cluster, `elsewhere` fetches the rows of things that only other nodes can describe. To keep
+    that cheap, it is asked for the sort column of every thing, and for whole rows only on the page
+    that is wanted.
     """
 
     async def describer(some: list[Thing], columns: list[str]) -> Callable[[Thing], Json]:

@@ -1,4 +1,4 @@
-"""Read stored messages for a request, and say what is wrong with a node's."""
+"""Read stored messages for a request, and report those that are damaged or can't be read."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,7 +17,7 @@ _PATIENCE_S = 3  # less than a node that forwards the request waits
 
 
 async def patiently(call: Call, backlog: Backlog, read: Callable[[], Result]) -> Result:
-    """Call `read` as if within a turn, and again for a while if it raises `Unreadable`."""
+    """Call `read` as part of a turn. If it raises `Unreadable`, retry for a few seconds."""
 
     def attempt() -> Result | Unreadable:
         try:
@@ -35,7 +35,7 @@ async def patiently(call: Call, backlog: Backlog, read: Callable[[], Result]) ->
 
 
 def count_damaged(broker: Broker) -> int:
-    """The messages that this node has set aside."""
+    """How many messages this node has set aside as damaged."""
     return sum(backlog.damaged for backlog in broker.store.backlogs.values())
 
 

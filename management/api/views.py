@@ -1,4 +1,7 @@
-"""Live things, with their statistics, under RabbitMQ's field names."""
+"""The JSON for queues, exchanges, connections, channels and consumers, with their statistics.
+
+The field names are RabbitMQ's.
+"""
 
 import socket
 
@@ -39,7 +42,7 @@ def with_details(measures: Measures) -> Json:
 
 
 def statistics(measures: Measures) -> Json:
-    """The depths, and `message_stats`. As in RabbitMQ, those are absent until there is traffic."""
+    """The queue depths, and `message_stats`, which RabbitMQ leaves out until there is traffic."""
     fields = with_details({name: measures.pop(name) for name in DEPTHS if name in measures})
     if any(total for total, _ in measures.values()):
         fields["message_stats"] = with_details(measures)
@@ -55,7 +58,7 @@ def _policy(thing: Queue | Exchange) -> Json:
 
 
 def exchange_figures(rates: Rates, exchange: Exchange) -> Json:
-    """This node's."""
+    """An exchange's statistics on this node alone."""
     figures = statistics(rates.measure(exchange))
     if exchange.delay is not None:
         backlogs = delayed_backlogs(exchange)
@@ -69,7 +72,7 @@ def exchange_view(exchange: Exchange, figures: Json) -> Json:
 
 
 def consumers_of(queue: Queue) -> list[ClientConsumer]:
-    """Those on this node's channels."""
+    """The queue's consumers that are connected to this node."""
     return [each for each in queue.consumers.all if isinstance(each, ClientConsumer)]
 
 

@@ -30,7 +30,7 @@ port_option = partial(
 
 
 def find_listener(api: ApiClient) -> tuple[str, int]:
-    """Where to connect. Who asked for HTTPS gets AMQP over TLS, or nothing."""
+    """The host and port for AMQP. If the API's URL is https, only a TLS listener will do."""
     overview = fetch_overview(api)
     protocol = "amqp/ssl" if api.tls else "amqp"
     for listener in overview.get("listeners", []):
@@ -66,7 +66,7 @@ def connected(
 def patient_client(
     api: ApiClient, vhost: str, port: int | None, command: str
 ) -> Iterator[BlockingClient]:
-    """For `publish` and `consume`, which wait for as long as the broker takes."""
+    """A client with no timeout after the login, for `publish` and `consume`."""
     host, port = (api.host, port) if port else find_listener(api)
     try:
         with connected(api, (host, port), vhost, command, _LOGIN_TIMEOUT_S) as client:

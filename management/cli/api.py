@@ -1,4 +1,4 @@
-"""How a command finds the broker, and how it ends when the broker fails it."""
+"""Connect a command to the HTTP API, and turn failures into messages and exit codes."""
 
 import functools
 from collections.abc import Callable, Iterator

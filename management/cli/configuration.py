@@ -78,7 +78,10 @@ def _load_file(ctx: click.Context, path: Path) -> None:
 
 
 def _check_environment(ctx: click.Context) -> None:
-    """Refuse near misses only: other tools set variables with our prefix too."""
+    """Refuse a variable that looks like a misspelt option.
+
+    Others with our prefix are ignored, because other tools set such variables too.
+    """
     known = [*(name.upper() for name in _options(ctx)), "CONFIG"]
     for variable in os.environ:
         name = variable.removeprefix(ENV_PREFIX + "_")

@@ -48,7 +48,7 @@ class _QueuePrinter:
         client.call(CHANNEL, Basic.Consume, queue, _TAG, *flags, Table.of(arguments))
 
     def print_next(self, render: Callable[[MessageEvent], bytes], idle_s: float | None) -> int:
-        """Print what has arrived or arrives next. Returns how many: none if it stayed idle."""
+        """Print the messages that have arrived, or wait for one. Returns how many, or 0 if idle."""
         lines: list[bytes] = []
         while not self._failure and (event := self._client.poll(0 if lines else idle_s)):
             self._failure = _obstacle(event)
@@ -124,7 +124,7 @@ def consume(
     amqp-server consume orders --count 10
     amqp-server consume audit --client-id billing-1 --topic 'orders.#'
     """
-    if sys.stdout is None:  # its descriptor may by now be a socket of ours
+    if sys.stdout is None:  # descriptor 1 may have been reused for one of our sockets
         raise Failure("stdout is closed")
     arguments = _subscription(**terms)
     render = as_json_line if as_json else for_terminal if sys.stdout.isatty() else MessageEvent.body

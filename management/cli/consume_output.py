@@ -1,4 +1,4 @@
-"""Turn a consumed message into a line, and write it so that we know it has arrived."""
+"""Format a consumed message as a line, and write it to stdout so that it can't be lost."""
 
 import array
 import base64
@@ -86,7 +86,7 @@ def _unread_bytes() -> int:
 
 
 def _wait_for_reader() -> None:
-    """What is still in a pipe when its reader exits is gone."""
+    """Wait until the pipe on stdout is empty, since what is in it is lost if its reader exits."""
     hangup = select.poll()
     hangup.register(_STDOUT, select.POLLERR)
     pause_ms = 0

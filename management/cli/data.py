@@ -69,7 +69,10 @@ def _has_faults(inspection: Inspection) -> bool:
 
 
 def _note_skipped_journal(directory: RetryingDirectory, inspection: Inspection) -> None:
-    """Zeros at the journal's end look like unused room, but there may have been batches."""
+    """Record the journal's skipped sectors as damage.
+
+    They are read as zeros, which at the journal's end would otherwise pass for unused space.
+    """
     for name in inspection.journal.names:
         for offset in sorted(directory.bad_offsets.get(name, ())):
             stretch = Stretch(name, offset, BLOCK_BYTES, "a bad sector")

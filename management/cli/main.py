@@ -40,7 +40,7 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        if cmd_name == "serve":  # before its imports, so that a starting broker survives it too
+        if cmd_name == "serve":  # ignore SIGHUP from the start, also during the slow imports
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         module, _ = COMMANDS[cmd_name]
         command: click.Command = pkgutil.resolve_name(

@@ -26,7 +26,7 @@ _EXPORT_TIMEOUT_S = 300
 
 
 def _only(document: Item, vhost: str) -> Item:
-    """One virtual host, with the users who have permissions there."""
+    """The part of an export for one virtual host, with the users who have permissions there."""
     part = {
         section: [item for item in items if isinstance(item, dict) and item.get("vhost") == vhost]
         for section, items in document.items()
@@ -64,7 +64,7 @@ def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue
     name, vhost = queue["name"], queue["vhost"]
     with opened(old, listener, vhost) as source:
         total, consumers = queue_counts(source, name)
-        if consumers:  # also with none ready: they may yet give back what they hold
+        if consumers:  # even if the queue is empty, they may requeue what they hold
             raise Failure(f"it has {counted(consumers, 'consumer')} there; stop them first")
         if not total:
             return

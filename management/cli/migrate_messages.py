@@ -1,8 +1,8 @@
-"""Carry one queue's backlog over from another broker, in order.
+"""Move one queue's messages here from another broker, in order.
 
-A batch is acknowledged there only once this broker has answered that it has it on disk. However
-this ends, a message is in one of the two places, or for one batch in both. Messages pass as
-the bytes that the source sent: decoding them would change integer widths, floats and odd strings.
+A batch is acknowledged at the source only after this broker has it on disk. So an interruption
+loses nothing, but may leave one batch in both brokers. Messages are passed on as raw bytes, because
+decoding them would change integer widths, floats and strings that aren't UTF-8.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ _PATIENCE_S = 10
 _TIMEOUT_S = 60
 _TAG = "migrate"
 
-# None stands for a lull: the source may be waiting for acknowledgements.
+# None marks a pause in the deliveries. The source may then be waiting for acknowledgements.
 Arrivals = Iterator[MessageEvent | None]
 
 
@@ -62,7 +62,10 @@ def parts_of(message: MessageEvent) -> tuple[bytes, ...]:
 
 
 def consumed(source: BlockingClient, queue: str, total: int) -> Arrivals:
-    """`total` messages, unless some expire first, and those that were on their way by then."""
+    """Consume `total` messages, or fewer if the source runs dry.
+
+    Those that are already on their way when the consumer is cancelled are yielded too.
+    """
     source.call(CHANNEL, Basic.Qos, 0, min(total, _PREFETCH), False)
     source.call(CHANNEL, Basic.Consume, queue, _TAG, False, False, False, False, NO_ARGUMENTS)
     while total:
@@ -79,7 +82,10 @@ def consumed(source: BlockingClient, queue: str, total: int) -> Arrivals:
 
 
 def fetched(source: BlockingClient, queue: str, total: int) -> Arrivals:
-    """Slower, but no consumer comes and goes, which would delete an auto-delete queue."""
+    """Take messages with basic.get.
+
+    This is slower than consuming, but cancelling a consumer would delete an auto-delete queue.
+    """
     for _ in range(total):
         source.send(CHANNEL, Basic.Get, queue, False)
         if not (message := _message_in(source.receive())):

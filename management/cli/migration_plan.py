@@ -41,7 +41,7 @@ def _key(section: str, item: Item) -> str:
 
 
 def _settings(item: Item) -> list[object]:
-    """What an import would set, in one form for every version of either broker."""
+    """The values that an import would set, normalised so that any two brokers' can be compared."""
     item = (item.get("metadata") or {}) | item
     tags = item.get("tags") or []
     tags = sorted(tags.split(",") if isinstance(tags, str) else tags)

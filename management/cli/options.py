@@ -18,7 +18,10 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 class _Name(click.ParamType[str]):
-    """An unset shell variable must not turn a path to one thing into the path to all of them."""
+    """A name that isn't empty.
+
+    An empty one, as from an unset shell variable, would turn an item's path into its collection's.
+    """
 
     name = "name"
 
@@ -110,7 +113,7 @@ def _not_an_api(api: ApiClient) -> Failure:
 
 
 def call(api: ApiClient, method: str, path: str, what: str, body: Any = None, **query: Any) -> Any:
-    """Make a request. If it finds nothing, say that `what` is missing; the API often doesn't."""
+    """Make a request. On a 404, fail with a message that names `what`, which the API's doesn't."""
     try:
         return api.request(method, path, body, **query)
     except Refused as error:
@@ -153,7 +156,7 @@ def conditions(**wanted: bool) -> dict[str, Any]:
 
 
 class Seconds(click.FloatRange):
-    """`nan` would pass for being within any range."""
+    """A range of seconds that also refuses `nan`, which click would accept in any range."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         seconds = super().convert(value, param, ctx)

@@ -112,7 +112,10 @@ def binding_json(binding: Binding) -> Json:
 
 
 def _exported_user(user: User) -> Json:
-    """RabbitMQ refuses a limit that it doesn't have, and ignores a field that it doesn't know."""
+    """A user, with `max-queues` moved to `more_limits`.
+
+    RabbitMQ refuses a limit that it doesn't have, but ignores a field that it doesn't know.
+    """
     fields = user_json(user) | {"limits": dict(user.limits)}
     if "max-queues" in user.limits:
         fields["more_limits"] = {"max-queues": fields["limits"].pop("max-queues")}
@@ -120,7 +123,7 @@ def _exported_user(user: User) -> Json:
 
 
 def _is_portable(queue: Queue) -> bool:
-    """Exclusive and server-named queues belong to the clients that are connected now."""
+    """Whether to export the queue. Exclusive and server-named ones belong to current clients."""
     return queue.owner is None and not queue.name.startswith("amq.")
 
 

@@ -1,4 +1,4 @@
-"""Read JSON that someone sent. Every flaw is a `ChannelError` that repeats no value."""
+"""Read typed fields from JSON. A bad one raises a `ChannelError` that never quotes its value."""
 
 import json
 import math
@@ -94,7 +94,7 @@ class Fields:
         return value == "true" if value in ("true", "false") else self._get(key, bool, default)
 
     def choice(self, key: str, *choices: str) -> str:
-        """The first is the default."""
+        """Text that must be one of `choices`. The first of them is the default."""
         if self.text(key, choices[0]) not in choices:
             raise precondition_failed(f"'{key}' must be one of {', '.join(choices)}")
         return self.text(key, choices[0])
@@ -103,14 +103,14 @@ class Fields:
         return self._get(key, list, [])
 
     def mapping(self, key: str) -> Json:
-        """RabbitMQ writes an empty object as an empty list at times."""
+        """A nested object. An empty list counts as one, because RabbitMQ sometimes writes that."""
         return {} if self.values.get(key) == [] else self._get(key, dict, {})
 
     def table(self, key: str = "arguments") -> Table:
         return Table.of(self.mapping(key))
 
     def words(self, key: str) -> list[str]:
-        """From a list, or from text with commas."""
+        """A list of words, given as a JSON list or as text with commas."""
         value = self.values.get(key)
         words = value.split(",") if isinstance(value, str) else self.items(key)
         if not all(isinstance(word, str) for word in words):

@@ -44,7 +44,10 @@ class _Needless(Exception):
 
 
 def hash_plain_passwords(document: Fields) -> None:
-    """Do this before making a plan, which names any user that it fails for. It is slow."""
+    """Replace each user's `password` with its hash. This is slow; do it before making a plan.
+
+    A user whose password is invalid is left as it is, for the plan to report.
+    """
     for user in document.items("users"):
         with suppress(AmqpError):
             parse.hash_plain_password(Fields(user))
@@ -64,7 +67,7 @@ def _label(kind: str, item: object) -> str:
 
 
 class Plan:
-    """With `only`, the items go into that virtual host, whichever they name."""
+    """The steps of one import. With `only`, every item goes into that virtual host."""
 
     def __init__(self, broker: Broker, document: Fields, only: VirtualHost | None = None) -> None:
         self.problems: list[str] = []  # items that can't be honoured
@@ -82,7 +85,7 @@ class Plan:
         self._read(document)
 
     def apply(self) -> None:
-        """Leaves out the problems, and whatever depends on them."""
+        """Run the steps. Items with problems, and those that depend on them, are left out."""
         with self._broker.quota.waived():
             for step in self.steps:
                 step()
@@ -250,7 +253,7 @@ class Plan:
         self._new_queues.add((vhost, name))
 
     def _planned_exchange(self, vhost: str, name: str) -> tuple[str, Table]:
-        """Its type and arguments."""
+        """The type and arguments of an exchange that exists, or will after the steps so far."""
         topology.refuse_default_exchange(name)
         if found := self._existing_exchange(vhost, name) or self._new_exchanges.get((vhost, name)):
             return found.type, found.arguments

@@ -1,4 +1,4 @@
-"""Check single definitions, as both a PUT and an import give them. Nothing is changed here."""
+"""Parse and check single definitions, from a PUT or an import. Nothing is changed here."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ class VhostSettings(NamedTuple):
 
 
 def read_vhost(item: Fields, broker: Broker) -> VhostSettings:
-    """What is left out stays as it is."""
+    """A virtual host's settings. If it exists, those that are left out keep their values."""
     current = broker.vhosts.get(item.name())
     kept = ("description", "tags", "default_queue_type") if current else ()
     before = {key: getattr(current, key) for key in kept}
@@ -56,7 +56,7 @@ def hash_plain_password(item: Fields) -> None:
 
 
 def read_password(item: Fields, broker: Broker) -> PasswordHash:
-    """A user who exists keeps theirs, unless another is given."""
+    """The password hash in `item`, or without one, that of the existing user."""
     current = broker.users.by_name.get(item.name())
     if "password_hash" in item:
         return PasswordHash(item.text("password_hash"), item.text("hashing_algorithm", SHA256))
@@ -85,7 +85,7 @@ def read_patterns(item: Fields, *rights: str) -> Patterns:
 def _try_pattern(regex: Pattern, names: Iterable[str]) -> None:
     deadline_s = time.thread_time() + _MATCHING_LIMIT_S
     for name in names:
-        deadline_s += 0.00002  # many names may take long; each must be quick
+        deadline_s += 0.00002  # the limit grows with the number of names
         is_match(regex, name)
         if time.thread_time() > deadline_s:
             raise too_slow(regex.text)

@@ -1,4 +1,4 @@
-"""The three lines that frame every view."""
+"""The heading, the tab bar and the footer, which surround every view."""
 
 from rich.text import Text
 
@@ -37,7 +37,7 @@ def heading(state: State, width: int) -> Text:
 
 
 def tabs(state: State, width: int) -> Text:
-    """With full titles and room between them if that fits, or else as tight as need be."""
+    """The tab bar. On a narrow screen, titles are shortened and then left out."""
     views = [listing.view for listing in state.listings]
     roomy = sum(len(view.title) + 4 for view in views) <= width
     titles = [view.title if roomy else view.short_title or view.title for view in views]

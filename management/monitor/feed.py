@@ -18,13 +18,13 @@ ApiError = Unreachable | Refused
 
 REST_PER_WORK = 20
 LONGEST_REST_S = 10
-# A held key changes what is wanted faster than it is worth asking for.
+# Limits concurrent requests, since a held-down key changes the query many times a second.
 MOST_AT_ONCE = 2
 
 
 @dataclass
 class Feed(Generic[T]):
-    """`post` has the main loop run a function; that is how each outcome gets to `receive`."""
+    """Fetches in a thread. It passes each outcome to `receive` on the main loop, through `post`."""
 
     interval_s: float
     post: Callable[[Callable[[], None]], None]
@@ -64,7 +64,7 @@ class Feed(Generic[T]):
 
 
 def attempt(work: Callable[[], T]) -> T | Exception:
-    """The result or the exception, to be carried out of a thread and given to `expected`."""
+    """Run `work`, and return its result or its exception, for `expected` on the main thread."""
     try:
         return work()
     except Exception as error:
@@ -72,7 +72,11 @@ def attempt(work: Callable[[], T]) -> T | Exception:
 
 
 def expected(outcome: T | Exception) -> T | ApiError:
-    """Raise a fault of our own here, where it ends the monitor instead of freezing a feed."""
+    """Pass on a result or an API error, and raise any other exception.
+
+    That is a bug of ours. Raised on the main thread, it ends the monitor instead of freezing a
+    feed.
+    """
     if isinstance(outcome, Exception) and not isinstance(outcome, ApiError):
         raise outcome
     return outcome

@@ -109,7 +109,7 @@ def _detail(state: State, detail: Detail, width: int) -> RenderableType:
 
 
 def _window(state: State, detail: Detail, lines: Lines, height: int) -> Lines:
-    """The detail's name, then as much of it as fits from where it is scrolled to."""
+    """The title of the detail, and the lines from its scroll position on."""
     room = height - 1
     detail.top = max(0, min(detail.top, len(lines) - room))
     below = len(lines) - detail.top - room

@@ -58,7 +58,7 @@ def press(state: State, key: str) -> None:
 
 
 def paste(state: State, text: str) -> None:
-    """Pasted text goes into the filter or nowhere: it can't ask for a delete and say yes."""
+    """Add pasted text to the filter. Elsewhere it is ignored, so a paste can't confirm a delete."""
     if state.mode is Mode.FILTER:
         state.listing.filter((state.listing.search + text.strip())[:_LONGEST_FILTER])
 

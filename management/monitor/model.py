@@ -38,7 +38,7 @@ class Record:
 
     @property
     def has_figures(self) -> bool:
-        """A queue or a node that is down has none, which is not the same as zeros."""
+        """False for a queue or node that is down, whose missing figures must not be shown as 0."""
         return self.raw("state") not in ("down", "unreachable") and self.raw("running") is not False
 
     @property
@@ -83,7 +83,7 @@ class Vitals:
     unroutable: list[Record] = field(default_factory=list)
 
     def age_s(self, time_ms: float) -> float:
-        """By the broker's clock, since ours may differ."""
+        """Seconds since `time_ms`, by the broker's clock, which may differ from ours."""
         return max(0, self.overview.number("now_ms") - time_ms) / 1000
 
 

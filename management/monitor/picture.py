@@ -16,7 +16,7 @@ class Picture:
 
     @property
     def troubles(self) -> list[Trouble]:
-        """The severe ones first."""
+        """All current troubles, the severe ones first."""
         found = [*broker_trouble(self.vitals), *self._queue_trouble]
         return sorted(found, key=lambda trouble: not trouble.severe)
 
@@ -37,7 +37,7 @@ class Picture:
         self._queue_trouble = self._detector.examine(suspects, now_s)
 
     def lose_contact(self, problem: str, now_s: float) -> None:
-        """Keep the last figures, but no trend: a restarted broker counts from zero."""
+        """Keep the last figures, but forget trends, because a restarted broker counts from zero."""
         self.problem = problem
         self.lost_at_s = self.lost_at_s or now_s
         self._detector = Detector()

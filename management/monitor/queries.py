@@ -1,4 +1,4 @@
-"""What to ask the API, so that it costs a large broker little.
+"""The monitor's requests to the API, designed to cost a large broker little.
 
 A long list is fetched a page at a time, sorted, filtered and cut to its columns by the broker.
 """
@@ -58,7 +58,7 @@ def fetch_page(api: ApiClient, path: str, query: Query, columns: Iterable[str] =
 
 
 def arrange(records: list[Record], query: Query, searched: Iterable[str]) -> RowPage:
-    """Filter and sort here, a list that came whole."""
+    """Filter and sort a list that the API sent whole, without paging."""
     wanted = query.search.casefold()
     found = [r for r in records if any(wanted in r.text(path).casefold() for path in searched)]
     found.sort(key=lambda r: (r.number(query.sort), r.text(query.sort)), reverse=query.descending)
@@ -75,10 +75,10 @@ def _highest(api: ApiClient, path: str, sort: str, columns: Iterable[str]) -> li
 
 
 def fetch_suspects(api: ApiClient) -> Suspects:
-    """Every kind of trouble leaves messages in a queue, so the fullest are the ones to watch.
+    """Fetch the queues most likely to be in trouble, which are mostly the fullest.
 
-    A redelivery loop may be of one message, so it gets a search of its own when there is need.
-    So does a cluster's queue that is down or short of copies, and one with damaged messages.
+    A queue with few messages can still be in a redelivery loop, be short of copies or have damaged
+    messages. Each of those gets a search of its own if the first page may have missed it.
     """
     queues = _highest(api, "/api/queues", "messages", QUEUE_FIELDS)
 
@@ -105,7 +105,10 @@ def _lacks_copies(api: ApiClient) -> bool:
 
 
 def _full_consumers(api: ApiClient, queues: list[Record]) -> list[Record]:
-    """Each comes with the deliveries so far of its queue and its channel, to tell if it moves."""
+    """The consumers that are at their prefetch limit.
+
+    Each is given the delivery counts of its queue and its channel, which show whether it is stuck.
+    """
     limited = [queue for queue in queues if queue.number("consumers_at_prefetch")]
     if not limited:
         return []

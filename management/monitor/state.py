@@ -41,13 +41,13 @@ class Listing:
 
     @property
     def nearby(self) -> list[Record]:
-        """Rows in and around the window: columns sized to these keep still as it scrolls."""
+        """The rows in and around the window. Columns are sized to these, so scrolling is steady."""
         start = self.top // PAGE_SIZE * PAGE_SIZE
         rows = self.page.rows if self.page else {}
         return [rows[at] for at in range(start, start + PAGE_SIZE + self.height) if at in rows]
 
     def show(self, page: RowPage) -> None:
-        """Once the user has picked a row, the cursor stays with it as the order changes."""
+        """Take a new page. If the user has picked a row, the cursor follows it to its new place."""
         chosen = self.selected if self._follows else None
         self.page, self.error = page, ""
         if chosen and not (self.selected and self.selected.key == chosen.key):
@@ -78,7 +78,7 @@ class Listing:
         )
 
     def sort_by_next(self, step: int, picture: Picture) -> None:
-        """Figures start from the highest, and names from the first."""
+        """Sort by the next or previous column: numbers descending, and text ascending."""
         if columns := [each for each in applicable(self.view.columns, picture) if each.sort]:
             place = [column.sort for column in columns].index(self.sort)
             column = columns[(place + step) % len(columns)]
@@ -154,7 +154,7 @@ class State:
             self.listing.filter("")
 
     def ask(self, verb: str) -> None:
-        """The question is about the object selected now, whatever the list does meanwhile."""
+        """Ask to confirm `verb` on the selected object. The choice holds if the list changes."""
         if subject := self.detail.subject if self.detail else self.listing.selected:
             self.question, self.mode = self.view.action(verb, subject), Mode.CONFIRM
 

@@ -17,9 +17,11 @@ _WIDEST_GAP = 24
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """`sort` is the API's field. Of the columns that don't fit, the highest `spare` goes first.
+    """One column of a list. `sort` is the API's field to sort it by.
 
-    One that `grows` is as wide as its text, but pushes others out only to reach its `width`.
+    If the columns don't fit, those with the highest `spare` are dropped first, and never one with
+    0. A column that `grows` widens to fit its text, but beyond `width` only into room that is left
+    over.
     """
 
     title: str

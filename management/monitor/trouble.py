@@ -61,7 +61,10 @@ class Detector:
         return found
 
     def _stuck(self, consumers: list[Record], now_s: float) -> Iterator[Trouble]:
-        """A full consumer has settled nothing if its queue or its channel has delivered nothing."""
+        """Find consumers that stay at their prefetch limit without settling anything.
+
+        If one had settled a message, its queue and its channel would both have delivered another.
+        """
         before, self._still_since = self._still_since, {}
         for consumer in consumers:
             identity = consumer.raw("channel_details.name"), consumer.raw("consumer_tag")
@@ -112,7 +115,7 @@ def _lacking(queue: Record) -> Iterator[Trouble]:
 
 
 def _storage_problems(record: Record) -> Iterator[tuple[str, str, str]]:
-    """Of a queue or a node: a tag, a sentence and advice."""
+    """A tag, a sentence and advice for each storage problem of a queue or a node."""
     if damaged := record.number("messages_damaged"):
         yield "damaged", f"has {words.count(damaged)} damaged messages set aside", _DAMAGE_ADVICE
     if record.raw("read_error"):
@@ -132,7 +135,7 @@ def _growing(readings: list[Record]) -> Iterator[Trouble]:
 
 
 def _looping(earlier: Record, queue: Record) -> Iterator[Trouble]:
-    """A backlog that is redelivered once gets acknowledged or is still held; a loop is neither."""
+    """Find a redelivery loop: more redeliveries than acks and held messages can account for."""
     redelivered, acked = (
         queue.number(path) - earlier.number(path)
         for path in ("message_stats.redeliver", "message_stats.ack")

@@ -1,4 +1,4 @@
-"""The palette and the small pictures. Colours are the terminal's own, to suit any theme.
+"""The palette and small widgets. Colours are the terminal's own, to suit any theme.
 
 Colour never carries a meaning alone: a word or a symbol says the same under NO_COLOR.
 """
@@ -38,7 +38,7 @@ def fit(text: Text, width: int, right: bool = False) -> Text:
 
 
 def spread(left: Text, right: Text, width: int) -> Text:
-    """Both on one line, at its two ends. The left one gives way."""
+    """One line with `left` and `right` at its two ends. If they don't fit, `left` is cut."""
     return line(fit(left, width - right.cell_len), right)
 
 

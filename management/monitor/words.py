@@ -1,4 +1,4 @@
-"""Figures, short enough for a column and exact while they can be."""
+"""Format numbers, sizes, times and settings, briefly enough for a column."""
 
 import json
 import time
@@ -58,5 +58,5 @@ def kind(record: Record, *flags: str) -> str:
 
 
 def moment(time_ms: float) -> str:
-    """In local time."""
+    """The date and time, in the local time zone."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(time_ms / 1000))

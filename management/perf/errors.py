@@ -1,4 +1,4 @@
-"""The error for a run that the broker has spoiled."""
+"""The error for a run that failed because of what the broker did."""
 
 from amqp_server.client.errors import ClientError
 

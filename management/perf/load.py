@@ -49,7 +49,7 @@ class _LoadedClient:
 
 
 class Load:
-    """Get one from `prepared`. `each_second` is given the figures of the second just past."""
+    """One run of a workload, made by `prepared`. `each_second` gets a report every second."""
 
     def __init__(
         self, broker: BrokerAddress, workload: Workload, each_second: Reporter | None
@@ -106,7 +106,11 @@ class Load:
         self._consumers.append(loaded)
 
     def _subscribe(self, wait: bool) -> None:
-        """Where messages are waiting already, they would mix with the answers, so ask for none."""
+        """Start the consumers.
+
+        Without `wait`, no consume-ok is asked for, because a backlog's deliveries would mix with
+        them.
+        """
         workload, queues = self._workload, deque(self.topology.queues)
         for loaded in self._consumers:
             ask = loaded.client.call if wait else loaded.client.send
@@ -197,7 +201,7 @@ def prepared(
         load.set_up()
         yield load
     except BaseException:
-        with suppress(ClientError):  # the first failure is the one to tell
+        with suppress(ClientError):  # report the first failure, not this one
             load.close()
         raise
     load.close()

@@ -1,4 +1,4 @@
-"""The figures of a stretch of time."""
+"""Report a run's counts and latencies, for each second and for the whole."""
 
 import time
 from bisect import bisect_left
@@ -38,7 +38,7 @@ Reporter = Callable[[Report], None]
 
 
 def percentiles(counts: dict[int, int]) -> dict[str, int]:
-    """By nearest rank, from how often each value occurred."""
+    """The percentiles, by nearest rank, of values given with how often each occurred."""
     values = sorted(counts)
     ranks = list(accumulate(counts[value] for value in values))
     shares = _SHARES.items() if values else ()

@@ -1,4 +1,4 @@
-"""The queues and the exchange of one run, and the frames of messages that find their way to them.
+"""Declare the queues and the exchange of one run, and encode the messages for them.
 
 Every name starts with `perf.` and a random part, so a run touches nothing that was there before.
 """

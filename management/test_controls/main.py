@@ -36,7 +36,10 @@ def _vanish() -> NoReturn:
 
 
 def _watch_owner(pid: int) -> None:
-    """The channel's end isn't enough: a process that the owner forked may hold it open."""
+    """Exit when the parent process does.
+
+    Waiting for the pipe to close isn't enough, since a fork of the parent may hold it open.
+    """
     while os.getppid() == pid:
         time.sleep(_WATCH_S)
     _vanish()

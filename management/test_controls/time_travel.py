@@ -32,7 +32,7 @@ class MovableTime:
 
 
 def _postpone_real_time(scheduler: Scheduler, seen_ticket: int, by_ms: int) -> int:
-    """Put off the real-time timers that were set since that ticket, and return the newest one."""
+    """Postpone the real-time timers set after `seen_ticket`. Returns the newest ticket."""
     timers = scheduler.timers()
     for ticket in list(takewhile(lambda ticket: ticket > seen_ticket, reversed(timers))):
         if timers[ticket].real_time:

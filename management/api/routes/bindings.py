@@ -39,7 +39,7 @@ def _properties_key(binding: Binding) -> str:
 
 
 def _view(binding: Binding | Queue) -> Json:
-    """A queue stands for its binding to the default exchange."""
+    """A binding's JSON. A queue is shown as its implied binding to the default exchange."""
     if isinstance(binding, Queue):
         default = Exchange(ExchangeDefinition(binding.vhost_name, "", "direct"))
         binding = Binding(default, binding, binding.name, NO_ARGUMENTS)
@@ -70,7 +70,10 @@ def _between(call: Call) -> list[Binding]:
 
 
 def _named_binding(call: Call) -> Binding:
-    """Clients differ in whether they quote the key, which is quoted already, once more."""
+    """The binding that the path names by its properties key.
+
+    That key is percent-encoded already. Some clients encode it again and some don't.
+    """
     bindings, key = _between(call), call.path["key"]
     exact = [each for each in bindings if _properties_key(each) == key]
     for binding in exact or [each for each in bindings if unquote(_properties_key(each)) == key]:

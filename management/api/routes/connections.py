@@ -32,7 +32,7 @@ def _is_allowed(call: Call, connection: ClientConnection, role: Role) -> bool:
 
 
 def visible_connections(call: Call) -> list[ClientConnection]:
-    """Those of the virtual host and the user in the path, as far as it names any."""
+    """This node's connections that the caller may see, limited to the path's vhost and user."""
     vhosts, sees_all = set(call.vhosts()), MONITORING.includes(call.user)
     return [
         connection
@@ -58,7 +58,7 @@ def _selected(call: Call) -> list[ClientConnection]:
 
 
 def _path_name(call: Call) -> str | None:
-    """Of the connection that the path names."""
+    """The name of the connection in the path, or of the one whose channel is in the path."""
     channel = call.path.get("channel")
     return call.path.get("connection") if channel is None else channel.rpartition(" (")[0]
 
@@ -76,7 +76,7 @@ async def _find_holder(call: Call) -> object:
 
 
 def _things(call: Call, kind: str) -> dict[str, Callable[[], Json]]:
-    """What describes each of this node's connections or channels, by name."""
+    """For each of this node's connections or channels, by name, a function that describes it."""
     rates, selected = call.rates, _selected(call)
     if kind == "connections":
         return {each.peer.name: partial(connection_view, rates, each) for each in selected}
@@ -96,7 +96,10 @@ async def _rows(call: Call, question: list[Any]) -> Json:
 
 
 async def _list(call: Call, kind: str) -> Response:
-    """A thing is the node that has it, or None for this one, and its name."""
+    """List the connections or channels of all nodes.
+
+    Each is known by a pair: the peer that has it, or None for this node, and its name.
+    """
     here = _things(call, kind)
     far = {} if "connection" in call.path else await ask_others(call, _names, kind)
 

@@ -43,7 +43,7 @@ async def _figures(call: Call, _: None) -> Json:
 
 @shared("exchanges copies_led")
 async def _copies_led(call: Call, _: None) -> Json:
-    """Where a delayed exchange's messages are, which only their leader knows."""
+    """Which nodes hold each delayed exchange's messages, for those that this node leads."""
     queues = [(each, delay_queue(each)) for each in _selected(call)]
     return {_key(each): copies_view(call.node, it) for each, it in queues if it and is_led_here(it)}
 

@@ -46,7 +46,7 @@ async def _matches(hop: Hop) -> list[Json]:
 
 
 async def _bindings(vhost: VirtualHost, hop: Hop) -> list[Binding]:
-    """Those of the default exchange are implied: every queue, by its name."""
+    """The exchange's bindings. For the default exchange, that is one for every queue."""
     exchange = hop.exchange
     if exchange.name:
         return list(exchange.bindings.values())

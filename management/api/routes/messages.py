@@ -56,7 +56,7 @@ def _read_payload(item: Fields) -> bytes:
 
 
 def read_header(item: Fields, body_bytes: int) -> bytes:
-    """As in RabbitMQ, unknown properties are ignored."""
+    """Encode the request's `properties` as a content header. Unknown ones are ignored."""
     resolved = Fields(item.mapping("properties"))
     values = {name: resolved.values[name] for name in NAMES if name in resolved}
     if "headers" in values:
@@ -112,7 +112,7 @@ def message_view(message: Message, encoding: str, max_bytes: int) -> Json:
 
 
 def _take(call: Call, source: LocalQueue, count: int, how: int) -> list[tuple[Message, Json]]:
-    """Take them all and then settle them, so that none that is requeued comes twice."""
+    """Take up to `count` messages. They are settled only at the end, so none is taken twice."""
     source.queue.require_existing()
     if source.is_closed:
         raise unavailable("that has just moved to another node; try again")
@@ -155,7 +155,7 @@ async def get_messages(call: Call) -> Response:
 
 
 def _may_read(call: Call, vhost: str, exchange: str, key: str) -> bool:
-    """Keys and senders are for monitoring users, and for those who could tail the exchange."""
+    """Whether the user may see an unroutable publish: they monitor, or could tail its exchange."""
     access = Access(call.user, vhost)
     return MONITORING.includes(call.user) or (
         access.allows("read", exchange or "amq.default")

@@ -1,7 +1,7 @@
-"""Move messages between queues, and take them in from another broker.
+"""Move messages between queues, and import them from another broker.
 
-A move is a series of short requests, each of which says where the next should go on. So the
-broker keeps nothing for it, and it ends when its caller does.
+A move is a series of short requests. Each response has a cursor that the next request sends back,
+so the broker keeps no state for a move, and it stops when the caller stops asking.
 """
 
 import msgpack

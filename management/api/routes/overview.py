@@ -52,7 +52,7 @@ def _definition_totals(call: Call) -> dict[str, int]:
 
 
 def object_totals(call: Call) -> dict[str, int]:
-    """This node's clients, and what is defined."""
+    """Count this node's connections, channels and consumers, and all exchanges and queues."""
     connections = visible_connections(call)
     channels = [channel for each in connections for channel in each.open_channels()]
     return {
@@ -73,7 +73,7 @@ def summed_measures(call: Call) -> Measures:
 
 
 async def count_short_of_copies(call: Call) -> int:
-    """Among the queues that this node leads."""
+    """How many of the queues that this node leads have fewer copies than they should."""
     mirrored = (it for it in cluster_queues(call) if it.policy or it.type.is_replicated)
     led = list(filter(is_led_here, mirrored))
     return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
@@ -212,7 +212,10 @@ def _membership(call: Call) -> Json:
 
 
 async def _nodes(call: Call) -> dict[str, Json]:
-    """One that doesn't answer has no figures, and is running if it still has its lease."""
+    """Every node's view, by name.
+
+    A node that doesn't answer has no figures. It counts as running while it has its lease in etcd.
+    """
     cluster = cluster_of(call)
     running = {} if cluster is None else cluster.members.running()
     silent = {name: {"name": name, "type": "disc", "running": running[name]} for name in running}

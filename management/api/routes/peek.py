@@ -33,7 +33,7 @@ _TRUNCATE_BYTES = 50_000
 _DELIVERIES_PER_TURN = 10_000
 LONGEST_CHARACTER_BYTES = 4
 
-# Sequence numbers, each with what is known of its message before that is read.
+# The sequence numbers of messages to read, each with the fields that are known without reading.
 Chosen = list[tuple[int, Json]]
 
 
@@ -49,7 +49,7 @@ def truncation(call: Call, most: int = 1 << 62) -> int:
 
 
 def preview(message: Message, max_bytes: int) -> Json:
-    """The cut falls between characters, so that text stays text."""
+    """A message with its body cut to `max_bytes`. A UTF-8 character is never cut in half."""
     body, cut = message.body, max_bytes
     earliest = max(0, cut - LONGEST_CHARACTER_BYTES + 1)
     while earliest < cut < len(body) and body[cut] >> 6 == 0b10:
@@ -63,7 +63,10 @@ def _window(call: Call) -> tuple[int, int]:
 
 
 async def _read(call: Call, backlog: Backlog, state: int, chosen: Chosen, first: int) -> list[str]:
-    """One message a turn, since each may be a read from disk. Those gone by then are left out."""
+    """Read the chosen messages as JSON rows, leaving out those that have gone meanwhile.
+
+    Each may have to come from disk, so the broker runs between one and the next.
+    """
     max_bytes, room_bytes = truncation(call), LARGE_BODY_BYTES
     rows: list[str] = []
     for position, (seq, known) in enumerate(chosen, first):
@@ -84,7 +87,11 @@ def _answer(total: int, rows: list[str]) -> Response:
 async def _in_line(
     call: Call, backlog: Backlog | None, before: int = 0, taken: int = 0
 ) -> tuple[int, list[str]]:
-    """How many it has, and its rows of the window, which has `taken` rows of `before` already."""
+    """How many ready messages `backlog` has, and the rows of those in the requested window.
+
+    The window may span several backlogs. The earlier ones hold `before` messages, and have given
+    `taken` rows.
+    """
     if backlog is None:
         return 0, []
     (offset, count), total = _window(call), backlog.ready
@@ -106,7 +113,10 @@ def _holder(channel: ClientChannel, delivery: Delivery) -> Json:
 
 @shared("peeking holders")
 async def _holders(call: Call, window: list[int]) -> tuple[Chosen, int]:
-    """Channel by channel, since it is channels that know what they hold. Also the offset left."""
+    """The unacknowledged messages in the window that this node's channels hold.
+
+    Also returns how much of the window's offset is left for the next node to skip.
+    """
     queue, (offset, count) = named_queue(call), window
     chosen: Chosen = []
     for channel in [c for each in call.node.connections() for c in each.open_channels()]:
@@ -157,7 +167,7 @@ async def _delayed(call: Call, so_far: list[int]) -> tuple[int, list[str]]:
 
 @routes.get("exchanges/{vhost}/{exchange}/peek")
 async def peek_exchange(call: Call) -> Response:
-    """Node after node, since those that aren't mirrored wait where they were published."""
+    """Ask each node in turn, because unmirrored messages wait where they were published."""
     total, rows = await _delayed(call, [0, 0])
     for peer in linked_peers(call):
         answers = await ask_each(call, _delayed, {peer: [total, len(rows)]})

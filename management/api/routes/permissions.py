@@ -16,7 +16,7 @@ routes = Routes(ADMINISTRATOR)
 
 
 def _select(call: Call, describe: Callable[[Iterable[User]], list[Json]]) -> list[Json]:
-    """Those of the user, virtual host and exchange in the path, as far as it names any."""
+    """The permission rows, limited to the user, virtual host and exchange that the path names."""
     by_name, vhosts = call.broker.users.by_name, {vhost.name for vhost in call.vhosts()}
     users = [find(by_name, call.path["user"])] if "user" in call.path else in_order(by_name)
     rows = [row for row in describe(users) if row["vhost"] in vhosts]

@@ -25,7 +25,7 @@ routes = Routes(POLICYMAKER)
 
 
 def _own_vhost(call: Call) -> VirtualHost:
-    """To see a virtual host, as monitoring does, is not enough."""
+    """The path's virtual host, if the user is an administrator or has permissions in it."""
     vhost = call.vhost()
     if vhost.name not in call.user.permissions and not ADMINISTRATOR.includes(call.user):
         raise not_authorised("User not authorised to access virtual host")
@@ -37,7 +37,10 @@ def _cost_bytes(policy: Policy) -> int:
 
 
 def _require_room(vhost: VirtualHost, policy: Policy) -> None:
-    """Policies can't be paged out either. One may always be replaced by another no larger."""
+    """Refuse a policy that would take the virtual host's policies over their memory limit.
+
+    Policies always stay in memory. Replacing one with another that is no larger is always allowed.
+    """
     limit_bytes = vhost.broker.quota.limit_bytes // 16
     costs = {name: _cost_bytes(each) for name, each in vhost.policies.items()}
     used_bytes, more_bytes = sum(costs.values()), _cost_bytes(policy) - costs.get(policy.name, 0)

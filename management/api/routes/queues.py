@@ -31,7 +31,7 @@ def named_queue(call: Call) -> Queue:
 async def describe_led(
     call: Call, question: list[Any], describe: Callable[[Queue], Json]
 ) -> list[Json | None]:
-    """Answer `from_leaders`."""
+    """The leader's side of `from_leaders`: each named queue's row, or None if not led here."""
     names, cut = question[0], keeping(question[1])
 
     def row(name: list[str]) -> Json | None:
@@ -83,7 +83,7 @@ async def _consumer_rows(call: Call, _: None) -> tuple[list[Json], list[list[str
 
 
 async def consumer_rows(call: Call) -> list[Json]:
-    """Of the queue in the path, or of all."""
+    """The consumers on all nodes, of the queue in the path or else of every visible queue."""
     parts = await gather(call, _consumer_rows)
     rows = [row for part in parts for row in part[0]]
     chosen = {tuple(each) for part in parts for each in part[1]}
@@ -126,7 +126,10 @@ def _conditions(call: Call) -> tuple[bool, bool]:
 
 
 async def _find_checker(call: Call) -> object:
-    """Without conditions, any node can delete a queue, also one that is down."""
+    """The leader, if it must check `if-unused` or `if-empty`.
+
+    Without those, any node can delete a queue, even one that is down.
+    """
     return await find_leader(call) if any(_conditions(call)) else None
 
 

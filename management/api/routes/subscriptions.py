@@ -1,4 +1,4 @@
-"""Durable subscriptions, of both forms."""
+"""Durable subscriptions: those made with `x-client-id`, and queues bound to a topic exchange."""
 
 from functools import partial
 from typing import Any

@@ -61,7 +61,10 @@ def _new_tap(call: Call) -> Tap:
 
 @shared("tailing news_for_peer")
 async def _news_for_peer(call: Call, token: str) -> str:
-    """The first request for a token puts a tap in place, which goes when the requests stop."""
+    """What has passed through the exchange here, for a tail that another node serves.
+
+    The first request with a token installs a tap. It is removed when the requests stop.
+    """
     if token not in _taps_for_peers:
         tap, taps = _new_tap(call), call.vhost().routing.taps
 
@@ -99,7 +102,7 @@ async def _events(call: Call, tap: Tap) -> AsyncIterator[str]:
 
 
 class _Tail(StreamingResponse):
-    """The tap is in place exactly while this is being sent."""
+    """A response that installs its tap when sending starts, and removes it when sending ends."""
 
     def __init__(self, call: Call, tap: Tap) -> None:
         super().__init__(_events(call, tap), media_type="application/x-ndjson")

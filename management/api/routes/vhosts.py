@@ -44,7 +44,7 @@ async def get_vhost(call: Call) -> Json:
 
 @routes.put("vhosts/{vhost}", role=ADMINISTRATOR)
 def put_vhost(call: Call) -> Response:
-    """Whoever makes one may use it."""
+    """Create or update a virtual host. Its creator gets full permissions in it."""
     settings = read_vhost(call.body(name=call.path["vhost"]), call.broker)
     existed = settings.name in call.broker.vhosts
     settings.apply(call.broker)

@@ -90,7 +90,7 @@ class View:
         return record.label()
 
     def branches(self, record: Record) -> list[Branch]:
-        """What hangs under a row."""
+        """The tree to draw under a row."""
         return []
 
     def fetch_detail(self, api: ApiClient, record: Record) -> Record:

@@ -58,7 +58,7 @@ def dashboard(picture: Picture, width: int, height: int) -> Iterator[RenderableT
 
 
 def _resources(picture: Picture, width: int, height: int) -> RenderableType:
-    """Those of the node that answers."""
+    """The card with the resources of the node that the monitor is connected to."""
     overview, nodes = picture.vitals.overview, picture.vitals.nodes
     node = next((node for node in nodes if node.raw("name") == overview.raw("node")), None)
     lines = resources(node, width) if node else [line(("Needs the monitoring tag", QUIET))]
@@ -88,7 +88,7 @@ def _trouble(picture: Picture, height: int) -> RenderableType:
 
 
 def _rank(queue: Record) -> tuple[float, bool, str]:
-    """By figures that keep still in a queue that flows, so that the rows don't jump about."""
+    """A sort key of figures that are steady while a queue flows, so that rows don't jump about."""
     return -queue.number("messages_ready"), not queue.rate("publish"), queue.text("name")
 
 

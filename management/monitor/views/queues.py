@@ -63,7 +63,7 @@ def _drain(queue: Record, _: Picture) -> str | Text:
 
 
 def _progress(queue: Record, mirror: Record) -> str:
-    """An estimate, since the queue goes on changing."""
+    """How far a mirror has synced. It is an estimate, because the queue keeps changing."""
     share = mirror.number("copied_bytes") / max(1, queue.number("message_bytes"))
     return f"{min(share, 0.99):.0%}"
 

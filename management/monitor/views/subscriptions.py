@@ -1,4 +1,4 @@
-"""Durable subscriptions of both forms: who is there, who is away, and what waits for them."""
+"""Durable subscriptions: whether each is active, and how many messages wait for it."""
 
 from collections.abc import Iterator
 

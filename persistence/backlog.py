@@ -226,11 +226,24 @@ class Backlog:
             self.tap.set_aside()
 
     def set_aside(self, seq: int, body_bytes: int) -> None:
-        """Leave an out message out for good, because it is damaged."""
+        """Leave an out message out, because it is damaged."""
         if self._aside is None:
             self._aside = {}
         self._aside[seq] = body_bytes
         self.damaged += 1
+
+    def give_back_if_aside(self, seq: int) -> None:
+        if self._aside is not None and seq in self._aside:
+            self.damaged -= 1
+            self.give_back(seq, self._aside.pop(seq), 0)
+
+    def on_healed(self, seq: int, body_bytes: int) -> None:
+        """A damaged message can be read again. Its size was forgotten if nothing else was ready."""
+        self.give_back_if_aside(seq)
+        least_bytes = min(
+            self.ready_bytes + body_bytes, self.durable_bytes - self._durable_out_bytes
+        )
+        self.ready_bytes = max(self.ready_bytes, least_bytes)
 
     def give_back_damaged(self) -> None:
         """Make what was set aside ready again, so that a purge removes it."""

@@ -19,6 +19,7 @@ from amqp_server.persistence.page import (
     SLOT_MASK,
     Page,
 )
+from amqp_server.persistence.records import RETURNS
 
 _ALL_REDELIVERED: Final = bytes([GONE, *[s | REDELIVERED | MAY_REPEAT for s in range(1, 256)]])
 
@@ -57,6 +58,28 @@ def _fill_hole(backlog: Backlog, page: Page, slot: int, durable: bool, message: 
     if message.due_ms != NEVER:
         page.scattered = True
         backlog.note_due(page, message.due_ms)
+
+
+def is_damaged(page: Page, slot: int) -> bool:
+    """Whether the message in this slot is known to be. Nothing is read."""
+    return page.in_memory(slot) is None and page.extent_of(slot).is_damaged
+
+
+def heal(backlog: Backlog, page: Page, slot: int, message: Message) -> None:
+    """Replace a damaged message with an intact one. A failed write raises `OSError`."""
+    seq, records = page.seq(slot), backlog.records
+    backlog.pager.insert(page, slot, message)
+    page.agenda = None
+    if message.due_ms != NEVER:
+        page.scattered = True
+        backlog.note_due(page, message.due_ms)
+    backlog.on_healed(seq, len(message.body))
+    if page.states[slot] & DURABLE:
+        records.remove(backlog.id, seq, len(message.body), False)
+        records.end_run()
+        records.put(backlog.id, seq, page.rank, message.due_ms, message)
+        if page.returns_of(slot):
+            records.add([RETURNS, backlog.id, seq, page.returns_of(slot)])
 
 
 def flag_redelivered(backlog: Backlog) -> None:

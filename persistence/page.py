@@ -143,6 +143,16 @@ class Page:
                 return True
         return False
 
+    def damaged_slots(self) -> list[int]:
+        """Those whose messages are known to be damaged. Nothing is read."""
+        return [
+            slot
+            for extent in self.extents
+            if extent.is_damaged
+            for slot in range(extent.first, extent.end)
+            if self.states[slot] != GONE and self.in_memory(slot) is None
+        ]
+
     def returns_of(self, slot: int) -> int:
         return 0 if self.returns is None else self.returns.get(slot, 0)
 

@@ -20,6 +20,7 @@ from typing import Any, Final
 
 import msgpack
 
+from amqp_server.persistence.errors import DamagedData
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.persistence.packing import PartPacker
 from amqp_server.persistence.page import GONE, Extent, Page
@@ -30,6 +31,7 @@ _EXTENT_BYTES: Final = 96 * 1024
 _SCATTERED_EXTENT_BYTES: Final = 16 * 1024  # each message that falls due costs a read
 _UNSAVE_BYTES: Final = 4 * 1024 * 1024
 _ITEMS: Final = 6
+_NO_CHECKSUM: Final = -1  # no bytes have it
 _GONE_ITEMS: Final[list[object]] = [None] * _ITEMS
 
 
@@ -43,6 +45,14 @@ def unpack_messages(data: bytes) -> list[Message | None]:
     items: list[Any] = msgpack.unpackb(data)
     starts = range(0, len(items), _ITEMS)
     return [None if items[at] is None else _message_at(items, at) for at in starts]
+
+
+def _damaged_part(extent: Extent, first: int, end: int) -> Extent:
+    """Its slots no longer line up with its bytes, so it must never pass for intact."""
+    part = Extent(first, end, extent.time_ms, extent.due_ms)
+    part.file, part.offset, part.size_bytes = extent.file, extent.offset, extent.size_bytes
+    part.checksum, part.is_damaged = _NO_CHECKSUM, True
+    return part
 
 
 class StoredExtent:
@@ -195,31 +205,49 @@ class Pager:
         page.extents[page.extents.index(extent)] = self._write(extent.first, messages)
 
     def insert(self, page: Page, slot: int, message: Message) -> None:
-        """Keep a message for a slot that was gone. A failed write raises `OSError`."""
+        """Keep a message for a slot that was gone or damaged. A failed write raises `OSError`."""
         if slot < page.saved:
             at = len([extent for extent in page.extents if extent.end <= slot])
-            if sum([extent.size_bytes for extent in page.extents[at:]]) > _UNSAVE_BYTES:
+            if not self._unsave(page, at, slot):
                 self._insert_on_disk(page, at, slot, message)
                 return
-            self._unsave(page, at, slot)
         page.hold(slot, message)
         self.charge(page, message)
 
-    def _unsave(self, page: Page, at: int, slot: int) -> None:
-        """Holes come in series. In memory, they cost one more write of the page between them."""
+    def _unsave(self, page: Page, at: int, slot: int) -> bool:
+        """Move the extents from `at` on back into memory, unless they are large or damaged.
+
+        Holes come in series. In memory, they cost one more write of the page between them.
+        """
         later = page.extents[at:]
+        size_bytes = sum([extent.size_bytes for extent in later])
+        if size_bytes > _UNSAVE_BYTES or any(extent.is_damaged for extent in later):
+            return False
         for extent in later:
-            self._read_in(page, extent)
+            try:
+                self._read_in(page, extent)
+            except DamagedData:
+                extent.is_damaged = True
+                return False
         page.extents = page.extents[:at]
         page.saved = min(slot, later[0].first) if later else slot
-        self.freed_bytes += sum([extent.size_bytes for extent in later])
+        self.freed_bytes += size_bytes
+        return True
 
     def _insert_on_disk(self, page: Page, at: int, slot: int, message: Message) -> None:
         if page.extents[at].first > slot:
             page.extents.insert(at, self._write(slot, [message]))
             return
         old = page.extents[at]
-        messages = unpack_messages(self.files.read(old))
-        messages[slot - old.first] = message
-        page.extents[at] = self._write(old.first, messages)
-        self.freed_bytes += old.size_bytes
+        try:
+            messages = None if old.is_damaged else unpack_messages(self.files.read(old))
+        except DamagedData:
+            messages = None
+        if messages is None:
+            sides = [_damaged_part(old, old.first, slot), _damaged_part(old, slot + 1, old.end)]
+            before, after = [[side] if page.live_in(side) else [] for side in sides]
+            page.extents[at : at + 1] = [*before, self._write(slot, [message]), *after]
+        else:
+            messages[slot - old.first] = message
+            page.extents[at] = self._write(old.first, messages)
+            self.freed_bytes += old.size_bytes

@@ -26,6 +26,7 @@ class Dispatch:
             kinds.START: mirrors.on_start,
             kinds.RECORDS: mirrors.on_records,
             kinds.DISCARD: mirrors.on_discard,
+            kinds.COMPARE: mirrors.on_compare,
             kinds.OFFER: self._on_offer,
             kinds.ROLL_CALL: self._on_roll_call,
             kinds.ATTACH: self._on_attach,
@@ -55,8 +56,7 @@ class Dispatch:
         elif message[0] == kinds.INVENTORY:
             queue.failover.leader.replicator.on_inventory(peer.disk, message)
         else:
-            queue.failover.leader.machine.on_spare(peer.disk)
-            self._roles.review_soon(queue)
+            queue.failover.leader.replicator.on_spare(peer.disk)
 
     def _on_offer(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])

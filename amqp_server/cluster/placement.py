@@ -74,6 +74,13 @@ def copy_rule(
     return CopyRule(EVERY_NODE if mode == "all" else 1, None, 1, is_balanced)
 
 
+def copies_wanted(rule: CopyRule, known: dict[str, Member]) -> int:
+    """Nodes that are away count, until they are forgotten."""
+    names = {member.name for member in known.values()}
+    possible = names if rule.names is None else names.intersection(rule.names)
+    return max(rule.min_copies, min(rule.copies, len(possible)))
+
+
 def lot(queue_id: str, disk: str) -> int:
     """Orders the nodes differently for each queue, and the same on every node."""
     return xxh3_64_intdigest((queue_id + disk).encode())
@@ -129,13 +136,15 @@ def heirs(queue_id: str, leader: Member, wanted: list[str], usable: list[Member]
     return [each.disk for each in able]
 
 
-def first_page(placement: Placement, disk: str, incarnation: int) -> int:
-    """Each leader numbers its pages from an etcd revision, so no two use the same number.
+def first_page(placement: Placement, salt: str, incarnation: int, next_page: int = 0) -> int:
+    """Each leader numbers its pages from an etcd revision, so numbers rise and none is reused.
 
-    A restored etcd gives out revisions again, so each disk also starts at a place of its own.
+    But a restored etcd gives out revisions again, and two queues can be merged. So a leader starts
+    at a place that `salt` decides, which must be random. That is past its copy's `next_page`.
     """
-    offset = lot("", disk) % (1 << (_PAGE_BITS - 1))
-    return max(placement.revision, incarnation) << _PAGE_BITS | offset
+    revision = max(placement.revision, incarnation)
+    offset = lot("", salt) % (1 << (_PAGE_BITS - 1))
+    return max(revision, (next_page >> _PAGE_BITS) + 1) << _PAGE_BITS | offset
 
 
 def doubted(placement: Placement, known: dict[str, Member]) -> set[str]:

@@ -16,7 +16,6 @@ from amqp_server.persistence.backlog import Backlog
 from amqp_server.server.node import Node
 
 if TYPE_CHECKING:
-    from amqp_server.cluster.cluster import Cluster
     from amqp_server.cluster.links.peers import Peer
     from amqp_server.cluster.node import ClusterNode
     from amqp_server.cluster.queues.queue import ClusterQueue
@@ -92,20 +91,13 @@ async def find_leader(call: Call) -> "Peer | None":
     raise unavailable(f"the leader of {queue.describe()} can't be reached")
 
 
-def _copies_wanted(cluster: "Cluster", queue: "ClusterQueue") -> int:
-    """Nodes that are away count, until they are forgotten."""
-    rule, names = queue.rule(), {member.name for member in cluster.members.known.values()}
-    possible = names if rule.names is None else names.intersection(rule.names)
-    return max(rule.min_copies, min(rule.copies, len(possible)))
-
-
 def copies_view(node: Node, queue: Queue) -> Json:
     """Only its leader knows a queue's mirrors; to any other node it is down or unreachable."""
     it = _clustered(queue)
     if it is None:
         return {}
     cluster = cast("ClusterNode", node).cluster
-    name_of, wanted = cluster.members.name_of, _copies_wanted(cluster, it)
+    name_of, wanted = cluster.members.name_of, it.copies_wanted()
     leader = name_of(it.placement.leader)
     view: Json = {"node": leader, "copies_wanted": wanted}
     if it.is_down():

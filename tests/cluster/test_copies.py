@@ -368,3 +368,33 @@ def test_after_a_power_loss_a_mirror_holds_all_that_it_has_seen_and_was_not_sett
     held = pair.mirror.contents()
     assert len(held) > seed
     assert {key for key in pair.leader.held if pair.mirror.has_seen(*key)} == held.keys()
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("order", [range(10), [9, 4, 0, 5]])
+def test_damaged_messages_are_healed_one_by_one_and_stay_so(order, is_checkpointed):
+    pair = Pair(0)
+    sent = [b"%d" % number for number in range(10)]
+    publish(pair, *sent)
+    puts = list(pair.records)
+    pair.send()
+    pair.mirror.writer.checkpoint()
+    [page] = pair.mirror.copy.backlog(0).pages.values()
+    page.extents[0].checksum ^= 1
+    pair.mirror.writer.checkpoint()
+    pair.mirror.restart()
+
+    def readable():
+        backlog = pair.mirror.copy.backlog(0)
+        return [it.body for record in puts if (it := backlog.read(record[2]))]
+
+    assert readable() == []
+    pair.mirror.apply([puts[number] for number in order])
+    assert pair.mirror.copy.backlog(0).damaged == 10 - len(order)
+    if is_checkpointed:
+        pair.mirror.writer.checkpoint()
+    pair.mirror.restart()
+    assert readable() == [sent[number] for number in sorted(order)]
+    pair.relink()
+    pair.level()
+    pair.restart_mirror()

@@ -89,7 +89,7 @@ def test_with_no_complete_copy_a_person_chooses_and_a_queue_with_one_copy_goes_o
     assert drain_bodies(connect(n1), mirrored) == [b"saved", b"later"]
 
 
-def test_a_leader_that_finds_damage_passes_to_a_whole_copy_and_spreads_no_part(three):
+def test_a_leader_that_finds_damage_is_healed_by_a_mirror_or_else_mirrors_the_rest(three):
     n1, n2, n3 = three.nodes
     quorum, plain = three.declare(n1, arguments=QUORUM), three.declare(n1)
     for queue in quorum, plain:
@@ -107,6 +107,7 @@ def test_a_leader_that_finds_damage_passes_to_a_whole_copy_and_spreads_no_part(t
 
     three.set_policy(plain, "all")
     wait_until(lambda: f"'{plain}' in vhost '/' is damaged here" in n1.log, PATIENCE_S)
-    publish(connect(n1), plain, b"after the copying")
+    three.holders(plain, 3)
     n1.stop()
-    assert "its node n1 is away" in reason(three, plain)
+    intact = BODIES[:3] + BODIES[6:]  # three share a checksum
+    assert drain_bodies(connect(n2), plain) == [plain.encode() + each for each in intact]

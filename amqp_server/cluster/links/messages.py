@@ -23,6 +23,7 @@ SPARE: Final = 14  # "I have a copy that may not be needed"
 DISCARD: Final = 15  # epoch, what the leader has seen
 OFFER: Final = 16  # call, the records of messages that the leader hasn't seen
 ROLL_CALL: Final = 17  # call; to any node, which answers whether it has consumers of the queue
+COMPARE: Final = 18  # epoch, what the leader has seen; the copy offers the rest, and stays
 
 # From a node whose clients use a queue to its leader, and back. Each starts with an attachment.
 ATTACH: Final = 20  # queue id

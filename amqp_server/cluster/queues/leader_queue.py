@@ -12,7 +12,6 @@ from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.routing.receipts import FAILED, FINAL, Receipt
 from amqp_server.cluster.links.peers import Peer
-from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.absent_consumers import AbsentConsumers
 from amqp_server.cluster.queues.replicator import Replicator
 from amqp_server.cluster.replication.copies import MESSAGES, OUTBOX, PUT, WAITING, Copy
@@ -40,8 +39,6 @@ class LeaderQueue(LocalQueue):
         self.absent = AbsentConsumers(roles, queue)
         self.replicator = Replicator(roles, queue, copy)
         self.machine = self.replicator.machine
-        self._roles = roles
-        self._id = queue.id
         self._copy = copy
 
     # Its time as the leader
@@ -86,11 +83,6 @@ class LeaderQueue(LocalQueue):
     def tick(self) -> None:
         self.absent.tick()
         self.replicator.tick()
-
-    def on_replaced(self, placement: Placement) -> None:
-        self.close()
-        if self.replicator.is_damaged and self._roles.members.me.disk not in placement.in_sync:
-            self._roles.drop_copy(self._id)  # to be made afresh
 
     def close(self) -> None:
         super().close()
@@ -187,7 +179,7 @@ class LeaderQueue(LocalQueue):
     def _pass_on(self, adopted: Records, peer: Peer) -> None:
         puts = [record for record in adopted if record[0] == PUT]
         if puts:
-            what = "%s gets back %d messages that it lacked from node %s"
+            what = "%s gets back %d messages that it lacked or couldn't read from node %s"
             log.warning(what, self.queue.describe(), len(puts), peer.name)
             self.replicator.send_adopted(adopted, sum([len(record[8]) for record in puts]))
             self.on_messages_added()

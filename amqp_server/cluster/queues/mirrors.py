@@ -93,14 +93,22 @@ class Mirrors:
             for message in messages[1:]:
                 self.on_records(peer, message)
 
+    def _followed(self, queue_id: str, epoch: int) -> ClusterQueue | None:
+        """The queue, if another node leads it in that epoch."""
+        queue = self._roles.queues.get(queue_id)
+        if queue is None or queue.placement.epoch != epoch or queue.failover.leader is not None:
+            return None
+        return queue
+
+    def on_compare(self, peer: Peer, message: list[Any]) -> None:
+        queue = self._followed(message[1], message[2])
+        if queue is not None and queue.id in self._roles.copies:
+            self._offer(peer, queue, message[3])
+
     def on_discard(self, peer: Peer, message: list[Any]) -> None:
-        queue = self._roles.queues.get(message[1])
+        queue = self._followed(message[1], message[2])
         self._early.pop(message[1], None)
-        if (
-            queue is not None
-            and queue.placement.epoch == message[2]
-            and queue.failover.leader is None
-        ):
+        if queue is not None:
             self.stop(queue.id)
             if not self._offer(peer, queue, message[3]):  # or else it asks again after that
                 self._roles.drop_copy(queue.id)

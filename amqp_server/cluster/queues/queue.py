@@ -14,7 +14,7 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.types import QUEUE_TYPES
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED, FINAL, Receipt
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.cluster.placement import CopyRule, Placement, copy_rule
+from amqp_server.cluster.placement import CopyRule, Placement, copies_wanted, copy_rule
 from amqp_server.cluster.queues.failover import Failover
 from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.replication.copies import Copy
@@ -60,6 +60,9 @@ class ClusterQueue(Queue):
             return CopyRule()
         policy = {} if self.policy is None else self.policy.definition
         return copy_rule(self.type.is_replicated, self.definition.arguments.values, policy)
+
+    def copies_wanted(self) -> int:
+        return copies_wanted(self.rule(), self._roles.members.known)
 
     def make_leader(self, copy: Copy) -> LeaderQueue:
         return LeaderQueue(self._roles, self, copy)

@@ -5,11 +5,13 @@
 from __future__ import annotations
 
 import logging
+import secrets
 from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED
+from amqp_server.cluster.links.messages import COMPARE
 from amqp_server.cluster.placement import first_page
 from amqp_server.cluster.replication.copies import (
     CONSUMED,
@@ -38,12 +40,15 @@ class Replicator(Job):
         self.queue = queue
         self.is_recording = False  # it has mirrors, or needs them
         self.can_commit = True
-        self.is_damaged = False  # some of its messages can't be read here
         hooks = self._send, self._begin, copy.seen_spans
         self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
         self._roles = roles
         self._copy = copy
-        self._first_page = first_page(placement, me.disk, me.incarnation)
+        self._first_page = first_page(
+            placement, secrets.token_hex(8), me.incarnation, copy.next_page()
+        )
+        self._has_logged_damage = False
+        self._to_compare: set[str] = set()  # the copies to ask for what this one lacks
         self._records: list[object] = []
         self._records_bytes = 0
         self._forming: Future | None = None
@@ -65,14 +70,25 @@ class Replicator(Job):
             backlog.tap = recorder if self.is_recording else None
 
     def _on_damage(self) -> None:
-        if not self.is_damaged:
-            self.is_damaged = True
-            log.warning(
-                "%s is damaged here, and will pass to a mirror that has all its messages; "
-                "if there is none, it gets no new mirror until `amqp-server data repair`",
-                self.queue.describe(),
-            )
-            self._roles.review_soon(self.queue)
+        if not self._has_logged_damage:
+            self._has_logged_damage = True
+            what = "%s is damaged here, and asks its other copies for the messages it can't read"
+            log.warning(what, self.queue.describe())
+        self._to_compare.update(self.machine.sessions, self.machine.spares)
+        self._roles.review_soon(self.queue)
+
+    def on_spare(self, disk: str) -> None:
+        self.machine.on_spare(disk)
+        if disk not in self.machine.sessions:
+            self._to_compare.add(disk)
+        self._roles.review_soon(self.queue)
+
+    def _compare(self, around: Surroundings) -> None:
+        """A spare that the review has just discarded offers its messages anyway."""
+        machine, disks, self._to_compare = self.machine, self._to_compare, set()
+        for disk in sorted(disks):
+            if disk in machine.sessions or (disk in machine.spares and disk not in around.ailing):
+                self._send(disk, [COMPARE, machine.placement.epoch, self._copy.seen_spans()], 0)
 
     def _send(self, disk: str, message: list[Any], size_bytes: int) -> None:
         peer = self._roles.peers.linked.get(disk)
@@ -170,7 +186,9 @@ class Replicator(Job):
     def review(self, around: Surroundings) -> None:
         self.run()
         self.machine.min_copies = self.queue.rule().min_copies
+        self.machine.copies_wanted = self.queue.copies_wanted()
         self.machine.review(around)
+        self._compare(around)
         self.follow_machine()
         while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
             self._uncommitted.popleft()[1].resolve(ACCEPTED)

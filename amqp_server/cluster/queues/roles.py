@@ -203,7 +203,7 @@ class Roles:
         if leader is not None and placement.epoch == before.epoch:
             leader.machine.on_placement(placement)
         elif leader is not None:
-            leader.on_replaced(placement)
+            leader.close()
         elif remote is not None and placement.epoch != before.epoch:
             # An old leader that is still there says what became of our publishes, once it knows.
             remote.peer.send([PLACEMENT, queue.id, placement], 0)
@@ -339,14 +339,12 @@ class Roles:
         me, usable = self.members.me, self._usable_for(leading)
         holders = [*queue.placement.in_sync, *leading.machine.sessions]
         wanted = placing.wanted_disks(queue.rule(), queue.id, me.disk, holders, usable)
-        leader = me._replace(is_draining=True) if leading.replicator.is_damaged else me
         return Surroundings(
             self.peers.incarnations,
             self.present(queue),
             wanted,
-            placing.heirs(queue.id, leader, wanted, usable),
+            placing.heirs(queue.id, me, wanted, usable),
             [each.disk for each in usable if each.disk_state != WELL],
-            leading.replicator.is_damaged,
             me.disk_state == HUNG,
         )
 

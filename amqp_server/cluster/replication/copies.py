@@ -8,6 +8,9 @@
     CONSUMED role                   the queue has had a consumer
 
 A role is a backlog's place in `Queue.backlogs()`. Applying a record twice changes nothing.
+
+A message that is known to be damaged keeps its place, but counts as not seen. So no other copy
+drops it, whichever has it intact sends it, and that PUT heals it.
 """
 
 # Compiled with mypyc.
@@ -21,7 +24,14 @@ from typing import Any, Final
 from amqp_server.cluster.replication.replication import Records
 from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence.backlog import Backlog, ChangeListener
-from amqp_server.persistence.copying import out_messages, page_holding, place_at, reclaim
+from amqp_server.persistence.copying import (
+    heal,
+    is_damaged,
+    out_messages,
+    page_holding,
+    place_at,
+    reclaim,
+)
 from amqp_server.persistence.message import Message
 from amqp_server.persistence.page import GONE, SLOT_BITS, SLOT_MASK, Page
 from amqp_server.persistence.store import Store
@@ -39,11 +49,21 @@ WAITING: Final = 2
 ROLES: Final = 3
 
 RECORD_BYTES: Final = 32
-_IS_HELD: Final = bytes([GONE, *[1] * 255])
+# In an inventory, each slot is `GONE` or one of these.
+HELD: Final = 1
+_DAMAGED: Final = 2
+_IS_HELD: Final = bytes([GONE, *[HELD] * 255])
 
 
 def held_slots(page: Page | None) -> bytes:
     return b"" if page is None else bytes(page.states).translate(_IS_HELD).rstrip(b"\0")
+
+
+def _inventory_of(page: Page) -> bytes:
+    slots = bytearray(held_slots(page))
+    for slot in page.damaged_slots():
+        slots[slot] = _DAMAGED
+    return zlib.compress(slots, 1)
 
 
 def put_record(role: int, seq: int, rank: int, durable: bool, due_ms: int, it: Message) -> object:
@@ -119,7 +139,7 @@ class Copy:
             saved = {
                 "backlogs": [None if backlog is None else backlog.id for backlog in self.backlogs],
                 "offline_since_ms": self.offline_since_ms,
-                "seen": self.seen_spans() if self.has_seen_record else None,
+                "seen": [seen.spans() for seen in self.seen] if self.has_seen_record else None,
             }
             self._store.define(self._key, saved)
         for seen in self.seen:
@@ -133,7 +153,13 @@ class Copy:
     # What it has seen
 
     def seen_spans(self) -> list[object]:
-        return [seen.spans() for seen in self.seen]
+        """For each role, what it can read or knows to be settled."""
+        return [seen.spans_without(self._damaged(role)) for role, seen in enumerate(self.seen)]
+
+    def _damaged(self, role: int) -> list[int]:
+        backlog = self.backlogs[role]
+        pages = [] if backlog is None else list(backlog.pages.values())
+        return sorted([page.seq(slot) for page in pages for slot in page.damaged_slots()])
 
     def save_seen(self) -> None:
         if any(seen.is_changed for seen in self.seen):
@@ -153,6 +179,9 @@ class Copy:
         self.save()
 
     # Its part in leading
+
+    def next_page(self) -> int:
+        return max([backlog.next_page for _, backlog in self.present()], default=0)
 
     def number_from(self, first_page: int) -> None:
         """Call this as it begins to lead, and whenever it has opened another backlog."""
@@ -175,9 +204,9 @@ class Copy:
         self._own_pages = {}
 
     def adopt(self, records: Records, taken: Records) -> None:
-        """Put in the offered messages that it hasn't seen, and add their records to `taken`.
+        """Put in the offered messages that it hasn't seen or can't read.
 
-        Raises as `apply` does. The backlogs must be there.
+        Their records are added to `taken`. Raises as `apply` does. The backlogs must be there.
         """
         page_key, slots, adopted_seq = (-1, -1), b"", -1
         for each in records:
@@ -191,6 +220,8 @@ class Copy:
                 )
             if record[0] == RETURNS and seq == adopted_seq:
                 backlog.set_returns(seq, record[3])
+                taken.append(record)
+            elif record[0] == PUT and _heal(backlog, record):
                 taken.append(record)
             elif record[0] == PUT and not slots[seq & SLOT_MASK] and not page_holding(backlog, seq):
                 next_page = backlog.next_page
@@ -225,7 +256,7 @@ class Copy:
 
     def inventory(self) -> list[object]:
         return [
-            [role, page.number, zlib.compress(held_slots(page), 1)]
+            [role, page.number, _inventory_of(page)]
             for role, backlog in self.present()
             for page in backlog.pages.values()
             if page.live
@@ -248,6 +279,8 @@ class Copy:
                 if operation == PUT:
                     _put(backlog, record)
                     self.seen[record[1]].note(record[2])
+            elif operation == PUT:
+                _heal(backlog, record)
             elif operation == REMOVE:
                 _remove(backlog, record[2], record[3], record[4])
             elif operation == RETURNS:
@@ -262,13 +295,23 @@ def _put(backlog: Backlog, record: list[Any]) -> None:
         backlog.records.put(backlog.id, record[2], record[3], record[5], message)
 
 
+def _heal(backlog: Backlog, record: list[Any]) -> bool:
+    """Use a PUT if its message is damaged here, and say whether it was."""
+    page, slot = page_holding(backlog, record[2]), record[2] & SLOT_MASK
+    if page is None or not is_damaged(page, slot):
+        return False
+    message = Message(record[6], record[7], record[8], record[9], record[10], record[5])
+    heal(backlog, page, slot, message)
+    return True
+
+
 def _take(backlog: Backlog, seq: int, body_bytes: int) -> int:
     """Make a message out, and return its size."""
     if body_bytes < 0:
         message = backlog.read(seq)
         body_bytes = 0 if message is None else len(message.body)
-    if backlog.damaged:  # a read has set some aside, and the leader's word goes for those too
-        reclaim(backlog)
+    if backlog.damaged:  # the leader's word goes for those that are set aside too
+        backlog.give_back_if_aside(seq)
     backlog.take(seq, body_bytes)
     return body_bytes
 

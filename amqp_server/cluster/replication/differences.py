@@ -14,6 +14,7 @@ from typing import Any, Final
 
 from amqp_server.cluster.replication.copies import (
     CONSUMED,
+    HELD,
     MESSAGES,
     RECORD_BYTES,
     REMOVE,
@@ -28,7 +29,7 @@ from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.copying import page_holding
 from amqp_server.persistence.errors import Unreadable
-from amqp_server.persistence.page import DURABLE, GONE, SLOT_BITS, Page
+from amqp_server.persistence.page import DURABLE, SLOT_BITS, Page
 
 Chunk = tuple[Records, int]  # with its size
 
@@ -42,12 +43,8 @@ class CopyDifferences:
 
     def __init__(self, copy: Copy) -> None:
         self._copy = copy
-        self._damaged: list[int] = []
         copy.close_pages()
         self._old_pages = {role: backlog.next_page for role, backlog in copy.present()}
-
-    def is_whole(self) -> bool:
-        return not self._damaged
 
     def chunks(self, inventory: Any) -> Iterator[Chunk | None]:
         return _in_chunks(self._steps({(role, page): held for role, page, held in inventory}))
@@ -59,16 +56,16 @@ class CopyDifferences:
             for page in [each for each in backlog.pages.values() if each.number < end]:
                 packed = theirs.get((role, page.number))
                 states = b"" if packed is None else zlib.decompress(packed)
-                yield from _missing(role, backlog, page, states, self._damaged)
+                yield from _missing(role, backlog, page, states)
         for (role, number), packed in theirs.items():
             yield None, _UNREAD_BYTES
             for seq in _settled(copy, role, number, zlib.decompress(packed)):
                 yield [REMOVE, role, seq, -1, False], _UNREAD_BYTES
         if copy.has_had_consumer:
             yield [CONSUMED, MESSAGES], 0
-        if self.is_whole():  # so the mirror now knows all that this copy does
-            for role, _ in copy.present():
-                yield [SEEN, role, copy.seen[role].spans()], 0
+        spans_by_role = copy.seen_spans()  # the mirror now knows all that this copy does
+        for role, _ in copy.present():
+            yield [SEEN, role, spans_by_role[role]], 0
 
 
 def unseen_messages(copy: Copy, spans_by_role: list[Any]) -> Iterator[Chunk | None] | None:
@@ -85,7 +82,7 @@ def unseen_messages(copy: Copy, spans_by_role: list[Any]) -> Iterator[Chunk | No
 
 def _missing_from(pages: list[tuple[int, Backlog, Page, bytes]]) -> Iterator[tuple[object, int]]:
     for role, backlog, page, slots in pages:
-        yield from _missing(role, backlog, page, slots, [])
+        yield from _missing(role, backlog, page, slots)
 
 
 def _in_chunks(steps: Iterator[tuple[object, int]]) -> Iterator[Chunk | None]:
@@ -126,13 +123,14 @@ def _is_stalled_at(backlog: Backlog, seq: int) -> bool:
 
 
 def _missing(
-    role: int, backlog: Backlog, page: Page, theirs: bytes, damaged: list[int]
+    role: int, backlog: Backlog, page: Page, theirs: bytes
 ) -> Iterator[tuple[object, int]]:
+    """The records of those messages that this copy can read, and the other lacks or can't."""
     yield None, _UNREAD_BYTES
     if held_slots(page) == theirs:
         return
     for slot in range(page.count):
-        if slot < len(theirs) and theirs[slot] != GONE:
+        if slot < len(theirs) and theirs[slot] == HELD:
             continue
         seq = page.seq(slot)
         while page_holding(backlog, seq) is page and _is_stalled_at(backlog, seq):
@@ -142,9 +140,7 @@ def _missing(
         state = page.states[slot]
         message = backlog.read(seq)
         page.recently_used = False  # so that copying doesn't push out what consumers need
-        if message is None:
-            damaged.append(seq)
-        else:
+        if message is not None:
             record = put_record(role, seq, page.rank, state & DURABLE != 0, message.due_ms, message)
             yield record, message.memory_bytes
             if page.returns_of(slot):

@@ -13,6 +13,9 @@ messages they hold. A *session* with a mirror therefore needs no log and truncat
 A mirror gets all that it lacks before it drops anything, and drops only what the leader has seen
 and no longer holds. So one that is in sync stays so throughout, and a new leader can confirm at
 once. What the leader has never seen, the mirror offers to it; see `offers`.
+
+A *spare* is a copy that is neither in sync nor wanted. It is discarded only once the queue has
+all its copies in sync without it.
 """
 
 from __future__ import annotations
@@ -41,9 +44,6 @@ class Differences(Protocol):
         None means that the next can't be read now.
         """
 
-    def is_whole(self) -> bool:
-        """Whether all that it lacks could be read."""
-
 
 class Surroundings(NamedTuple):
     linked: dict[str, int]  # the incarnations that can be reached
@@ -51,7 +51,6 @@ class Surroundings(NamedTuple):
     wanted: list[str]  # where copies should be
     heirs: list[str]  # to hand over to, if this node should stop leading
     ailing: list[str]  # not wanted for now, but they keep their copies until they are well
-    is_damaged: bool = False  # this node's copy, which leaves the set as it hands over
     is_hung: bool = False  # this node's disk, so that it can't wait for its own syncs
 
 
@@ -95,6 +94,8 @@ class Leader:
         self.sessions: dict[str, MirrorSession] = {}
         self.is_leaving = False  # it must accept no more publishes
         self.min_copies = min_copies
+        self.copies_wanted = min_copies  # also on nodes that are away
+        self.spares: set[str] = set()
         self._disk = disk
         self._incarnation = incarnation
         self._send = send
@@ -102,7 +103,6 @@ class Leader:
         self._seen = seen
         self._synced = 0
         self._adoption_index = 0  # of the last batch with messages that another copy offered
-        self._spares: set[str] = set()  # those with a copy that may not be needed
         self._held = dict.fromkeys(placement.in_sync, 0)  # the index that each has all of
         self._away_ticks: dict[str, int] = {}
         self._rest_ticks: dict[str, int] = {}  # until one that stalled is tried again
@@ -169,8 +169,7 @@ class Leader:
             return
         records, size_bytes = chunk
         if size_bytes < 0:
-            session.chunks, size_bytes = None, 0
-            session.has_sent_all = session.differences.is_whole()  # or else it stalls
+            session.chunks, session.has_sent_all, size_bytes = None, True, 0
         self._send_records(disk, session, records, size_bytes)
         session.chunk_end_bytes = session.sent_bytes
         session.copied_bytes += size_bytes
@@ -198,7 +197,7 @@ class Leader:
 
     def on_spare(self, disk: str) -> None:
         """That node has a copy, and isn't in the set. A review decides whether it is needed."""
-        self._spares.add(disk)
+        self.spares.add(disk)
 
     def on_adoption(self) -> None:
         """The last batch has messages from another copy, which must stay until they are safe."""
@@ -208,13 +207,18 @@ class Leader:
         needed = self._members().union(around.wanted)
         for disk in sorted(self.sessions.keys() - needed):
             del self.sessions[disk]
-            self._spares.add(disk)
-        self._spares -= needed
-        for disk in sorted(self._spares):
+            self.spares.add(disk)
+        self.spares -= needed
+        for disk in sorted(self.spares):
             self._held.pop(disk, None)
-            if disk not in around.ailing and self.committed >= self._adoption_index:
-                self._spares.remove(disk)
+            if disk not in around.ailing and self._can_do_without_spares(around):
+                self.spares.remove(disk)
                 self._send(disk, [DISCARD, self.placement.epoch, self._seen()], 0)
+
+    def _can_do_without_spares(self, around: Surroundings) -> bool:
+        level = {self._disk, *[disk for disk in self.placement.in_sync if self._is_level(disk)]}
+        has_all_copies = len(level) >= self.copies_wanted and level.issuperset(around.wanted)
+        return has_all_copies and self.committed >= self._adoption_index
 
     def is_resting(self, disk: str) -> bool:
         return disk in self._rest_ticks
@@ -293,7 +297,7 @@ class Leader:
         if not ready or (self.committed < self._last_index and not around.is_hung):
             return None
         in_sync = dict(placement.in_sync)
-        if around.is_damaged or (around.is_hung and len(in_sync) > self.min_copies):
+        if around.is_hung and len(in_sync) > self.min_copies:
             del in_sync[self._disk]
         return Placement(placement.revision, placement.epoch + 1, ready[0], in_sync)
 

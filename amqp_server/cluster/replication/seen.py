@@ -12,7 +12,7 @@ Numbers come in long runs, which are kept as *spans*: the first number, and the 
 from __future__ import annotations
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from typing import Final
 
 from amqp_server.persistence.page import SLOT_BITS, SLOTS, Page
@@ -53,6 +53,16 @@ class Seen:
     def spans(self) -> list[list[int]]:
         self._catch_up()
         return [[first, end] for first, end in self._spans]
+
+    def spans_without(self, seqs: list[int]) -> list[list[int]]:
+        """`seqs` must be in order."""
+        spans: list[list[int]] = []
+        for first, end in self.spans():
+            for seq in seqs[bisect_left(seqs, first) : bisect_left(seqs, end)]:
+                spans.append([first, seq])
+                first = seq + 1
+            spans.append([first, end])
+        return [span for span in spans if span[0] < span[1]]
 
     def slots_of(self, number: int) -> bytes:
         """For each slot of that page, 1 if it has been seen."""

@@ -91,8 +91,8 @@ SABOTAGE = {
 
 @pytest.mark.parametrize("fault", SABOTAGE)
 def test_the_trace_catches_a_broker_with(fault, tmp_path):
-    program = f"from persistence import checkpoint, disk; {SABOTAGE[fault]}"
+    program = f"from amqp_server.persistence import checkpoint, disk; {SABOTAGE[fault]}"
     broker = BrokerProcess(tmp_path)
-    broker.command = [sys.executable, "-P", "-c", f"{program}; import management.__main__"]
+    broker.command = [sys.executable, "-P", "-c", f"{program}; import amqp_server.__main__"]
     with pytest.raises(Broken, match=r"lost|damaged"):
         prove(broker)

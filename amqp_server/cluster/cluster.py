@@ -31,8 +31,9 @@ from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.placement import HUNG, Member
 from amqp_server.cluster.queues.other_nodes import ClusterNodes
 from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
-from amqp_server.cluster.recovery.cluster_state import ClusterState, homes_of
+from amqp_server.cluster.recovery.cluster_state import ClusterState, queue_keys
 from amqp_server.cluster.recovery.etcd_backup import EtcdBackup
+from amqp_server.cluster.recovery.lost_and_found import LostAndFound
 from amqp_server.cluster.recovery.rebuild import Rebuild
 from amqp_server.cluster.replication.proposals import Proposals
 from amqp_server.runtime.future import Future
@@ -66,7 +67,7 @@ class Cluster:
         me = Member(disk, options.name, 0, options.host, port, lease_s=options.lease_s)
         self.members = Membership(self.etcd, self.view, me, node.loop.clock.now_ms)
         self.rollback_guard = RollbackGuard(broker.store, self.etcd, self.view, self.members)
-        self.log = DefinitionLog(self.etcd, self.view.folder("definitions"), disk)
+        self.log = DefinitionLog(self.etcd, self.view.folder("definitions"))
         self.backup = EtcdBackup(broker.store, self.view, self.log)
         self.rebuild = Rebuild(self)
         self.disk_health = DiskHealth(broker)
@@ -76,6 +77,8 @@ class Cluster:
         self.proposals = Proposals(self.etcd, self.view, self.members)
         placements = self.proposals.placement_of, self.proposals.propose
         self.roles = Roles(broker, self.members, self.peers, self.log.values, *placements)
+        self.lost_and_found = LostAndFound(broker, self.roles)
+        self.roles.on_orphan = self.lost_and_found.take
         self.catalog = broker.catalog = ClusterCatalog(self)
         self.follower = Follower(broker, self.roles)
         self.freshness = Freshness(self)
@@ -110,21 +113,18 @@ class Cluster:
             self.awaits_rebuild.set()
 
     def _take_in_view(self) -> None:
-        """Go straight to the latest definitions, since an old deletion must not be acted on.
-
-        etcd continues what this node had seen, so a queue that it has had and now lacks is deleted.
-        """
+        """Go straight to the latest definitions, since an old deletion must not be acted on."""
         before, values = self.backup.read(), self.log.values
-        queue_ids = set(homes_of(before.definitions))
-        for _, keys in self.log.advance():
-            queue_ids.update(homes_of({key: values[key] for key in keys if key in values}))
+        for _ in self.log.advance():
+            pass
         self.catalog.follow(self._borrowed_keys, {})
         self.members.refresh()
         self.catalog.follow(set(values), values)
         self.roles.on_definitions(set(values))
         self.backup.note_everything(before)
-        for queue_id in queue_ids - self.roles.logged_ids():
-            self.roles.release_copy(queue_id)
+        keys = queue_keys(before.definitions)
+        for queue_id in keys.keys() - self.roles.logged_ids():
+            self.roles.release_copy(queue_id, keys[queue_id])
         self.freshness.review()
 
     def start(self, nursery: trio.Nursery) -> None:
@@ -177,6 +177,7 @@ class Cluster:
         self.freshness.tell_all()
         self.catalog.tick()
         self.roles.tick()
+        self.lost_and_found.tick()
         self._watch_disk()
         self._ticker.set_after(TICK_MS)
 

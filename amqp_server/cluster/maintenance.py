@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
+from amqp_server.broker.salvage import LOST_AND_FOUND
 from amqp_server.cluster import placement as placing
+from amqp_server.cluster.definitions.tombstones import NO_MESSAGE
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.etcd.view import RETRY_S
 from amqp_server.cluster.queues.delay_queue import DelayQueue
@@ -100,7 +102,11 @@ class Maintenance:
     async def drain(self, timeout_s: float) -> None:
         """Hand over each queue that has a mirror to take it."""
         await self.set_draining(True)
-        await until(lambda: not self.queues_on_the_move(), timeout_s)
+        found = self._cluster.lost_and_found
+        await until(lambda: not (self.queues_on_the_move() or found.undeclared), timeout_s)
+        if found.undeclared:
+            detail = f"this node has messages that have yet to get a queue in '{LOST_AND_FOUND}'"
+            raise ChannelError(ReplyCode.RESOURCE_ERROR, detail)
 
     # Promoting
 
@@ -223,3 +229,5 @@ class Maintenance:
                 self._roles.add_delays(queue.vhost, queue.name)
             else:
                 queue.vhost.delete_queue(queue)
+            if queue.durable:  # it goes in the belief that no other node has a copy
+                self._roles.tombstones.record(self._cluster.catalog, queue.id, NO_MESSAGE)

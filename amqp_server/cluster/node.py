@@ -16,7 +16,6 @@ from amqp_server.cluster.definitions.standalone_import import StandaloneImport
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.maintenance import until
 from amqp_server.cluster.options import ClusterOptions
-from amqp_server.cluster.recovery.lost_and_found import LostAndFound
 from amqp_server.persistence.disk import Disk
 from amqp_server.persistence.store import Store
 from amqp_server.runtime.clock import Clock
@@ -121,7 +120,7 @@ class ClusterNode(Node):
         await self._remember(True, standalone_import)
         others = cluster.members.live.keys() - {cluster.disk}
         await until(lambda: others <= cluster.peers.linked.keys(), _LINKS_S)
-        await self._keep_what_has_no_queue()
+        self.now(cluster.lost_and_found.search_directory)
         self.now(cluster.roles.open)
         with suppress(AmqpError):
             await self.change(cluster.cleanup.sweep)  # what our last incarnation left
@@ -159,17 +158,6 @@ class ClusterNode(Node):
             self.cluster.catalog.add_raw(standalone_import.additions(values))
         elif msgpack.packb(INITIALISED) not in values:
             initialise(self.broker, self._first_user)
-
-    async def _keep_what_has_no_queue(self) -> None:
-        cluster = self.cluster
-        found = LostAndFound(self.broker.store, cluster.roles)
-
-        def define() -> None:
-            cluster.catalog.add_raw(found.definitions(cluster.log.values))
-
-        if found.definitions(cluster.log.values):
-            await patiently(lambda: self.change(define))
-        self.now(found.hand_over)
 
     # Leaving
 

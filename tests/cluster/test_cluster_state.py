@@ -4,7 +4,9 @@ import msgpack
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.cluster.definitions.log import includes, version_of
+from amqp_server.cluster.queues.queue import shared_form
 from amqp_server.cluster.recovery.cluster_state import ClusterState, homes_of, merge, merged_key
 
 NODES = "abcd"
@@ -42,7 +44,8 @@ def states_after(history):
             continue
         key, author = msgpack.packb(subject), msgpack.packb(["author", node])
         count = version_of(state.definitions).get(author, 0)
-        value = {"id": str(number), "durable": number % 4 < 3, "home": [0, 0, node, {node: 1}]}
+        queue = QueueDefinition("/", "", "classic" if number % 5 else "quorum", number % 4 < 3)
+        value = shared_form(queue, str(number), [0, 0, node, {node: 1}])
         definitions = state.definitions | {key: msgpack.packb(value)}
         definitions[author] = msgpack.packb(count + 1)
         if step == "delete":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +19,13 @@ from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.delay_queue import DelayQueue, delayed_key
 from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.wire.errors import ChannelError
 from amqp_server.wire.tables import Table
 
 if TYPE_CHECKING:
     from amqp_server.cluster.queues.roles import Roles
+
+log = logging.getLogger(__name__)
 
 _ORDER = ["vhost", "user", "policy", "exchange", "delays", "queue", "binding", "client"]
 
@@ -91,7 +95,13 @@ class Follower:
             self._remove(kind, key)
             _stand_in(self._broker.vhosts[key[0]], *stored["holder"]).hold_client_id(key[1])
         else:
-            RESTORERS[kind](self._broker, stored, *key)
+            try:
+                RESTORERS[kind](self._broker, stored, *key)
+            except ChannelError as error:
+                if kind != "binding":
+                    raise
+                # A merge of two histories can give it an exchange of another type.
+                log.warning("a binding from exchange '%s' has no effect: %s", key[1], error)
             self._broker.version += 1
 
     def _put_exchange(self, vhost: VirtualHost, name: str, stored: Stored) -> None:

@@ -7,8 +7,9 @@ Joined and unzipped, the parts are a msgpack map of packed keys to packed values
 a deletion. A change too large for one request is staged in parts and made by its one last key.
 Now and then a change holds the whole of the definitions, and the earlier ones are deleted.
 
-Each change also counts up the definition `["author", DISK]` of the node that made it. Together
+Each change also counts up the definition `["author", RUN]` of the process that made it. Together
 those are a *version vector*, which tells whether one state of the definitions follows from another.
+Each run of a node counts by itself, since a node that was put back would use its counts again.
 """
 
 import secrets
@@ -51,19 +52,19 @@ def writes_for(number: int, token: bytes, is_whole: bool, changes: Changes) -> d
 
 
 def read_definitions(etcd: Etcd, entries: dict[str, Entry]) -> dict[bytes, bytes]:
-    definitions = DefinitionLog(etcd, entries, "")
+    definitions = DefinitionLog(etcd, entries)
     for _ in definitions.advance():
         pass
     return definitions.values
 
 
 class DefinitionLog:
-    def __init__(self, etcd: Etcd, entries: dict[str, Entry], disk: str) -> None:
+    def __init__(self, etcd: Etcd, entries: dict[str, Entry]) -> None:
         self.number = 0  # of the last change read
         self.values: dict[bytes, bytes] = {}
         self._etcd = etcd
         self._entries = entries
-        self._author = msgpack.packb(["author", disk])
+        self._author = msgpack.packb(["author", secrets.token_hex(8)])
         self._whole_number = 0
         self._whole_revision = 0
 

@@ -14,10 +14,16 @@ from typing import TYPE_CHECKING, Final, cast
 import msgpack
 
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.definitions import QueueDefinition
+from amqp_server.broker.definitions import QueueDefinition, describe
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster import placement as placing
+from amqp_server.cluster.definitions.tombstones import (
+    EVERY_MESSAGE,
+    NO_MESSAGE,
+    SeenSpans,
+    Tombstones,
+)
 from amqp_server.cluster.links.messages import PLACEMENT
 from amqp_server.cluster.links.peers import Peer, Peers
 from amqp_server.cluster.placement import HUNG, SLOW, WELL, Member, Placement, Suspect
@@ -26,7 +32,7 @@ from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.queues.mirrors import Mirrors
 from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.remote_queue import RemoteQueue
-from amqp_server.cluster.recovery.cluster_state import QUEUE_KINDS, merged_key
+from amqp_server.cluster.recovery.cluster_state import QUEUE_KINDS, heir_of
 from amqp_server.cluster.replication.copies import Copy
 from amqp_server.cluster.replication.replication import Surroundings
 from amqp_server.runtime.scheduler import Callback, Timer
@@ -40,6 +46,13 @@ TICKS_PER_S: Final = 4
 _PATIENCE_TICKS: Final = 20  # for a leader, besides its lease, before the queue counts as down
 _HANDOVER_TICKS: Final = 32
 _ROUND_TICKS: Final = 20  # between two looks at every copy
+
+
+def _describe(key: bytes | None) -> str:
+    if key is None:
+        return "an unknown queue"
+    kind, vhost, name = msgpack.unpackb(key)
+    return describe("delayed exchange" if kind == "delays" else kind, name, vhost)
 
 
 class Roles:
@@ -59,6 +72,9 @@ class Roles:
         self.copies: dict[str, Copy] = {}
         self.watched: dict[ClusterQueue, None] = {}
         self.mirrors = Mirrors(self)
+        self.tombstones = Tombstones(definitions)
+        # Takes over a copy whose queue has ended, given its deleted messages and what it was of.
+        self.on_orphan: Callable[[Copy, SeenSpans, str], None] = lambda copy, deleted, origin: None
         self.is_open = False  # this node has joined, and has not begun to stop
         self.gone: Suspect | None = None  # a node that has evidently died, and still has its lease
         self._broker = broker
@@ -112,7 +128,9 @@ class Roles:
 
     def on_definitions(self, keys: set[bytes]) -> None:
         """The broker now matches the log under these keys."""
-        ended_ids = []
+        self.tombstones.on_definitions(keys)
+        ended: dict[str, bytes] = {}
+        defined: list[ClusterQueue] = []
         for key in keys:
             kind, *names = msgpack.unpackb(key)
             if kind not in QUEUE_KINDS:
@@ -120,15 +138,18 @@ class Roles:
             queue = self._defined_queue(kind, *names) if key in self._definitions else None
             old_id = self._ids.pop(key, None)
             if old_id is not None and not (isinstance(queue, ClusterQueue) and queue.id == old_id):
-                ended_ids.append(old_id)
+                ended[old_id] = key
             if isinstance(queue, ClusterQueue):
                 self._ids[key] = queue.id
-                self.queues[queue.id] = queue
-                self.set_placement(queue, self._placement_of(queue.id) or queue.placement)
-                self.mirrors.on_known(queue)
-                self.review_soon(queue)
-        for queue_id in ended_ids:
-            self.release_copy(queue_id)
+                defined.append(queue)
+        # These come first, since a merged queue's copy can't take the place of one that is begun.
+        for queue_id, key in ended.items():
+            self.release_copy(queue_id, key)
+        for queue in defined:
+            self.queues[queue.id] = queue
+            self.set_placement(queue, self._placement_of(queue.id) or queue.placement)
+            self.mirrors.on_known(queue)
+            self.review_soon(queue)
 
     def _defined_queue(self, kind: str, vhost: str, name: str) -> Queue:
         if kind == "delays":
@@ -142,6 +163,13 @@ class Roles:
         if leader is not None and leader.machine.proposal is not None:
             self._unsettled[queue.id] = leader.machine.proposal
         self._step_back(queue)
+        catalog = self._broker.catalog
+        if queue.durable and not catalog.is_following:
+            if leader is None and queue.auto_deletion is None:
+                seen = EVERY_MESSAGE
+            else:  # a queue may delete itself just after this node has ceased to lead it
+                seen = self.copies[queue.id].seen_spans() if queue.id in self.copies else NO_MESSAGE
+            self.tombstones.record(catalog, queue.id, seen)
 
     def _step_back(self, queue: ClusterQueue) -> None:
         if queue.failover.leader is not None:
@@ -163,16 +191,35 @@ class Roles:
                 if has_lost_messages:
                     copy.forget_seen()
 
-    def release_copy(self, queue_id: str) -> None:
-        """Its queue has been deleted, or merged into another, whose copy it then becomes."""
-        heir_id = queue_id
-        while merged_key(heir_id) in self._definitions:
-            heir_id = msgpack.unpackb(self._definitions[merged_key(heir_id)])
-        if heir_id == queue_id:
-            self.drop_copy(queue_id)
-        elif queue_id in self.copies and heir_id not in self.copies:  # or else it is kept apart
-            self.copies[heir_id] = self.copies.pop(queue_id)
-            self.copies[heir_id].rename(heir_id)
+    def release_copy(self, queue_id: str, key: bytes | None) -> None:
+        """Its queue is no longer defined. `key` is that of its definition, if that is known.
+
+        If the queue was merged into another, the copy becomes that one's.
+        """
+        self._unsettled.pop(queue_id, None)
+        self.mirrors.stop(queue_id)
+        origin, heir_id = _describe(key), heir_of(queue_id, self._definitions)
+        if heir_id != queue_id:
+            log.warning("%s was declared in two histories, and they are merged into one", origin)
+        copy = self.copies.pop(queue_id, None)
+        if copy is None:
+            return
+        is_durable = all(backlog.durable for _, backlog in copy.present())
+        if heir_id == queue_id and not is_durable:
+            copy.drop()
+        elif not self._can_inherit(heir_id, key, is_durable):
+            self.on_orphan(copy, self.tombstones.deleted_messages(heir_id), origin)
+        elif copy.present():
+            self.copies[heir_id] = copy
+            copy.rename(heir_id)
+        else:
+            copy.drop()
+
+    def _can_inherit(self, heir_id: str, key: bytes | None, is_durable: bool) -> bool:
+        """A copy that isn't durable would not store what a durable queue confirms."""
+        if key is None or self._ids.get(key) != heir_id or heir_id in self.copies:
+            return False
+        return is_durable or not self._defined_queue(*msgpack.unpackb(key)).durable
 
     def drop_copy(self, queue_id: str) -> None:
         self._unsettled.pop(queue_id, None)

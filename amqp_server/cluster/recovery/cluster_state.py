@@ -2,7 +2,8 @@
 
 Usually one node's state includes all the others, and is simply taken. But a node that stopped
 before an etcd was restored can't tell that it was, and may have gone on from there. Then there are
-two histories, and the merge keeps every queue of both.
+two histories, and the merge keeps every queue of both. Where they define one name in two ways, it
+takes the way that keeps messages more safely.
 """
 
 from functools import reduce
@@ -10,15 +11,19 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from amqp_server.broker.definitions import QueueDefinition
+from amqp_server.broker.queues.types import QUEUE_TYPES
 from amqp_server.cluster.definitions.log import includes, version_of
 from amqp_server.cluster.etcd.client import Entry
-from amqp_server.cluster.placement import Placement
+from amqp_server.cluster.placement import Placement, copy_rule
+from amqp_server.exchanges.registry import DELAYED
 
 QUEUE_KINDS = ("queue", "delays")  # the definitions that have an id and a placement
 _IN_A_VHOST = ("policy", "exchange", "queue", "delays", "binding", "client")
 # In a merge of two histories, one's deletion of these stands. The rest may hold messages.
 _DELETABLE = ("user", "policy", "binding", "client")
 _BUILT_IN = "amq."
+_LIMITS = {"x-expires", "x-message-ttl", "x-max-length", "x-max-length-bytes"}
 
 
 class ClusterState(NamedTuple):
@@ -42,6 +47,19 @@ def merged_key(queue_id: str) -> bytes:
     """The definition that names the queue into which that one has been merged."""
     packed: bytes = msgpack.packb(["merged", queue_id])
     return packed
+
+
+def heir_of(queue_id: str, definitions: dict[bytes, bytes]) -> str:
+    """The id of the queue into which that one has been merged, or else its own."""
+    while merged_key(queue_id) in definitions:
+        queue_id = msgpack.unpackb(definitions[merged_key(queue_id)])
+    return queue_id
+
+
+def queue_keys(definitions: dict[bytes, bytes]) -> dict[str, bytes]:
+    """The key of each queue's definition, by its id."""
+    keys = [key for key in definitions if msgpack.unpackb(key)[0] in QUEUE_KINDS]
+    return {msgpack.unpackb(definitions[key])["id"]: key for key in keys}
 
 
 def homes_of(definitions: dict[bytes, bytes]) -> dict[str, Placement]:
@@ -104,7 +122,7 @@ def _depth(state: ClusterState) -> int:
 
 
 def _merge_pair(first: ClusterState, second: ClusterState) -> ClusterState:
-    """Where both have changed a definition since they parted, the first one's stands."""
+    """Of two definitions the safer stands, then one made since they parted, then the first's."""
     one, other = version_of(first.definitions), version_of(second.definitions)
     if first.is_whole and includes(one, other):
         return first
@@ -118,10 +136,10 @@ def _merge_pair(first: ClusterState, second: ClusterState) -> ClusterState:
         if is_deleted and not changers and kind in _DELETABLE:
             continue
         winner, *losers = [*changers, *[state for state in holders if state not in changers]]
+        if losers and _safety(key, losers[0]) > _safety(key, winner):
+            winner, losers = losers[0], [winner]
         if losers and kind in QUEUE_KINDS:
             kept, lost = (msgpack.unpackb(each.definitions[key]) for each in (winner, losers[0]))
-            if lost["durable"] and not kept["durable"]:
-                winner, kept, lost = losers[0], lost, kept
             if kept["id"] != lost["id"]:
                 definitions[merged_key(lost["id"])] = msgpack.packb(kept["id"])
                 depths[merged_key(lost["id"])] = 0
@@ -131,6 +149,25 @@ def _merge_pair(first: ClusterState, second: ClusterState) -> ClusterState:
     for author in one | other:
         definitions[author] = msgpack.packb(max(one.get(author, 0), other.get(author, 0)))
     return first._replace(definitions=definitions, depths=depths)
+
+
+def _safety(key: bytes, state: ClusterState) -> tuple[int, ...]:
+    """Higher for a definition under which messages are less likely to go."""
+    kind, *names = msgpack.unpackb(key)
+    stored = msgpack.unpackb(state.definitions[key])
+    if kind == "exchange":
+        return stored["durable"], stored["type"] == DELAYED, not stored["auto_delete"]
+    if kind != "queue":
+        return ()
+    queue = QueueDefinition.decode(names[0], names[1], stored)
+    arguments = queue.arguments.values
+    return (
+        queue.durable,
+        stored["owner"] is None,
+        copy_rule(QUEUE_TYPES[queue.type].is_replicated, arguments, {}).copies,
+        not queue.auto_delete,
+        -len(_LIMITS.intersection(arguments)),
+    )
 
 
 def _without_loose_ends(definitions: dict[bytes, bytes]) -> dict[bytes, bytes]:

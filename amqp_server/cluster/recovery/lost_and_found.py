@@ -1,78 +1,116 @@
 """Give a queue to the messages that this node holds, and that no definition accounts for.
 
-A copy is dropped when the node sees its queue deleted. Any other that is left without a queue was
-declared in a part of etcd's history that is gone, so it is kept where an operator can get at it.
+A copy whose queue has ended is dropped only as far as a tombstone names its messages. The rest were
+confirmed where the deleting node couldn't see it, or in a part of etcd's history that is gone. They
+are kept in the virtual host `lost+found`, where an operator can get at them.
+
+They first become a copy under a new id, and then a queue with that id is declared. After a crash in
+between, that copy has no queue, and so it is found again.
 """
 
 import logging
+import secrets
+from contextlib import suppress
+from itertools import islice
 
-import msgpack
-
-from amqp_server.broker.definitions import QueueDefinition, encode_vhost, vhost_key
+from amqp_server.broker.broker import Broker
+from amqp_server.broker.definitions import QueueDefinition, describe
 from amqp_server.broker.queues.types import DEFAULT_TYPE
 from amqp_server.broker.salvage import LOST_AND_FOUND
+from amqp_server.cluster.definitions.tombstones import SeenSpans
 from amqp_server.cluster.placement import Placement
-from amqp_server.cluster.queues.queue import shared_form
+from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.roles import Roles
-from amqp_server.cluster.replication.copies import MESSAGES, WAITING, Copy
+from amqp_server.cluster.replication.copies import MESSAGES, PURGE, WAITING, Copy, held_slots
+from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence.backlog import Backlog
-from amqp_server.persistence.store import Store
+from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.runtime.future import resolved
 
 log = logging.getLogger(__name__)
 
+# Taking the deleted messages out of a backlog reads those that stay, within one turn. If more than
+# so many stay, it is kept whole.
+_MAX_SORTED_OUT = 1000
+
 
 class LostAndFound:
-    """Each step can be repeated after a crash."""
-
-    def __init__(self, store: Store, roles: Roles) -> None:
-        self._store = store
+    def __init__(self, broker: Broker, roles: Roles) -> None:
+        self.undeclared: dict[str, QueueDefinition] = {}  # by the id of the copy that waits for it
+        self._broker = broker
         self._roles = roles
-        self._copy_ids = roles.copies.keys() - roles.logged_ids()
-        self._delayed_keys = []
-        self._backlogs = [held for id in self._copy_ids for held in roles.copies[id].present()]
+        self._declaring = resolved()
+
+    def take(self, copy: Copy, deleted: SeenSpans, origin: str) -> None:
+        """Take over a copy that has no queue, and keep all but the deleted messages."""
+        copy.forget()
+        for role, backlog in copy.present():
+            staying = _first_outside(backlog, Seen(deleted[role]), _MAX_SORTED_OUT + 1)
+            if not staying:
+                self._broker.store.drop_backlog(backlog)
+                continue
+            if len(staying) <= _MAX_SORTED_OUT and len(staying) < backlog.ready:
+                with suppress(OSError, DamagedData, Unreadable):  # then it is kept whole
+                    copy.apply([[PURGE, role, staying]])
+            self._keep(backlog, WAITING if role == WAITING else MESSAGES, origin)
+
+    def search_directory(self) -> None:
+        """Call this at a start, once the cluster has all definitions that this node brings."""
+        roles, store = self._roles, self._broker.store
+        for queue_id in roles.copies.keys() - roles.logged_ids() - self.undeclared.keys():
+            roles.release_copy(queue_id, None)
         for key, saved in store.definitions():
             if key[0] == "delayed" and not roles.has_exchange(key[1], key[2]):
-                self._delayed_keys.append(key)
-                self._backlogs.append((WAITING, store.backlogs[saved]))
+                store.undefine(key)
+                backlog = store.backlogs[saved]
+                if backlog.ready:
+                    self._keep(backlog, WAITING, describe("delayed exchange", key[2], key[1]))
+                else:
+                    store.drop_backlog(backlog)
 
-    def _id(self, backlog: Backlog) -> str:
-        return f"{self._roles.members.me.disk}-found-{backlog.id}"
+    def _keep(self, backlog: Backlog, role: int, origin: str) -> None:
+        queue_id = secrets.token_hex(12)
+        copy = self._roles.copies[queue_id] = Copy(self._broker.store, queue_id, backlog.durable)
+        copy.backlogs[role] = backlog
+        copy.save()
+        name = f"recovered-{self._roles.members.me.name}-{queue_id[:8]}"
+        self.undeclared[queue_id] = QueueDefinition(
+            LOST_AND_FOUND, name, DEFAULT_TYPE, backlog.durable
+        )
+        log.warning(
+            "this node holds %d messages of %s that no queue or deletion accounts for; "
+            "they go to %s",
+            backlog.ready + backlog.out,
+            origin,
+            describe("queue", name, LOST_AND_FOUND),
+        )
 
-    def _name(self, backlog: Backlog) -> str:
-        return f"recovered-{self._roles.members.me.name}-{self._id(backlog)[:6]}-{backlog.id}"
+    def tick(self) -> None:
+        roles = self._roles
+        self.undeclared = {
+            queue_id: definition
+            for queue_id, definition in self.undeclared.items()
+            if queue_id in roles.copies and queue_id not in roles.queues
+        }
+        if self.undeclared and roles.is_open and self._declaring.is_ready:
+            self._declaring = self._broker.catalog.tidy(self._declare)
 
-    def definitions(self, existing: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        """Those that the cluster needs, and doesn't have yet."""
-        me = self._roles.members.me
-        wanted: dict[bytes, dict[str, object]] = {}
-        for backlog in [backlog for _, backlog in self._backlogs if backlog.ready]:
-            wanted[msgpack.packb(vhost_key(LOST_AND_FOUND))] = encode_vhost(
-                "", [], DEFAULT_TYPE, {}
-            )
-            queue = QueueDefinition(LOST_AND_FOUND, self._name(backlog), DEFAULT_TYPE)
-            home = Placement(0, 0, me.disk, {me.disk: me.incarnation})
-            wanted[msgpack.packb(queue.key())] = shared_form(queue, self._id(backlog), home)
-        return {key: msgpack.packb(value) for key, value in wanted.items() if key not in existing}
+    def _declare(self) -> None:
+        """Under the lock."""
+        roles, me = self._roles, self._roles.members.me
+        home = Placement(0, 0, me.disk, {me.disk: me.incarnation})
+        for queue_id, definition in self.undeclared.items():
+            vhost = self._broker.add_vhost(LOST_AND_FOUND)
+            if queue_id in roles.copies and definition.name not in vhost.queues:
+                vhost.add_queue(ClusterQueue(roles, vhost, definition, queue_id, home))
 
-    def hand_over(self) -> None:
-        """Once the definitions are in the log, make each backlog the copy of its new queue."""
-        for id in self._copy_ids:
-            self._roles.copies.pop(id).forget()
-        for key in self._delayed_keys:
-            self._store.undefine(key)
-        for role, backlog in self._backlogs:
-            if not backlog.ready:
-                self._store.drop_backlog(backlog)
-                continue
-            copy = self._roles.copies[self._id(backlog)] = Copy(
-                self._store, self._id(backlog), True
-            )
-            copy.backlogs[WAITING if role == WAITING else MESSAGES] = backlog
-            copy.save()
-            log.warning(
-                "no queue of the cluster accounts for %d messages on this node; they are now in "
-                "queue '%s' in vhost '%s'",
-                backlog.ready,
-                self._name(backlog),
-                LOST_AND_FOUND,
-            )
+
+def _first_outside(backlog: Backlog, seen: Seen, count: int) -> list[int]:
+    """The numbers of up to `count` of its messages that are not among those seen."""
+    found: list[int] = []
+    for page in backlog.pages.values():
+        held, slots = held_slots(page), seen.slots_of(page.number)
+        if int.from_bytes(held, "little") & ~int.from_bytes(slots, "little"):
+            outside = (page.seq(slot) for slot in range(len(held)) if held[slot] > slots[slot])
+            found += islice(outside, count - len(found))
+    return found

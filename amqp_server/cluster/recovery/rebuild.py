@@ -212,6 +212,11 @@ class Rebuild:
         reports = {disk: report for disk, report in reports.items() if disk not in forgotten}
         states = [await self._state_of(report) for report in reports.values()]
         definitions, placements = merge(states)
+        if all(state.definitions != definitions for state in states):
+            log.warning(
+                "the nodes have gone on in different histories, which are now merged; of two "
+                "queues or exchanges of one name, the one that keeps messages more safely stands"
+            )
         number = max(state.number for state in states) + 1
         small = [
             *(etcd.put(f"forgotten/{disk}", b"") for disk in forgotten),

@@ -4,19 +4,23 @@ import logging
 import secrets
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import msgpack
 import trio
 
 from amqp_server.cluster.definitions.log import read_definitions
 from amqp_server.cluster.definitions.standalone_import import StandaloneImport
 from amqp_server.cluster.etcd.client import Etcd, EtcdError
 from amqp_server.cluster.etcd.view import RETRY_S, EtcdView
+from amqp_server.cluster.membership.members import member_of
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.recovery.rebuild import ANOTHER_CLUSTER, FORGOTTEN
 from amqp_server.persistence import recovery, snapshot
 from amqp_server.persistence.disk import Disk
 from amqp_server.persistence.journal_scan import JournalScan
+from amqp_server.persistence.store import Store
 from amqp_server.server.node import CLUSTER_KEY
 from amqp_server.server.settings import StartupError
 from amqp_server.wire.errors import AmqpError
@@ -27,6 +31,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _EXPIRY_S = 1.5  # how late etcd may end a lease
+# Of release 0.1.0: the length of its leases, and how many fields its members have.
+_FIRST_LEASE_S = 3
+_FIRST_FIELDS = 7
 
 
 async def patiently(step: Callable[[], Awaitable[object]]) -> None:
@@ -43,18 +50,55 @@ async def patiently(step: Callable[[], Awaitable[object]]) -> None:
             await trio.sleep(RETRY_S)
 
 
-def refuse_clashes(disk: Disk, options: ClusterOptions) -> None:
-    """Compare a single node's data with the cluster's, without writing a byte to either."""
+def check_before_writing(disk: Disk, options: ClusterOptions) -> None:
+    """Refuse what can be refused without writing a byte to the directory or to etcd."""
+    store = _peek(disk)
+    identity = None if store is None else store.definition(CLUSTER_KEY)
+    if identity is None or "/" not in identity["cluster"]:  # the first release may still open it
+        trio.run(_look_for_first_release, options)
+    if store is not None and identity is None:  # it is a single node's
+        StandaloneImport(store, "").check(trio.run(_read_definitions, options))
+
+
+def _peek(disk: Disk) -> Store | None:
+    """The directory's definitions, as far as needed to tell whether it is of a cluster."""
     if recovery.FORMAT_NAME not in disk.names():
-        return
+        return None
     recovery.check_format(disk)
     saved = snapshot.read_snapshot(disk)
     store = recovery.load_snapshot(disk, saved, sys.maxsize)  # so nothing is paged out
     if store.definition(CLUSTER_KEY) is None:
         recovery.replay_journal(store, JournalScan(disk, saved))
     store.pager.files.close()
-    if store.definition(CLUSTER_KEY) is None:
-        StandaloneImport(store, "").check(trio.run(_read_definitions, options))
+    return store
+
+
+async def _look_for_first_release(options: ClusterOptions) -> None:
+    """If etcd can't be reached, `admit` looks again."""
+    etcd = Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)
+    try:
+        with suppress(EtcdError):
+            await _refuse_beside_first_release(etcd)
+    finally:
+        await etcd.close()
+
+
+async def _refuse_beside_first_release(etcd: Etcd) -> None:
+    """Its nodes stop at the sight of a later one's record. One that has died is outwaited."""
+    await etcd.get("id/")  # a small request, so that a silent endpoint is soon left behind
+    deadline_s = trio.current_time() + _FIRST_LEASE_S + _EXPIRY_S
+    while True:
+        live, _ = await etcd.read("live/")
+        old = [it for it in live.values() if len(msgpack.unpackb(it.value)) <= _FIRST_FIELDS]
+        if not old:
+            return
+        if trio.current_time() > deadline_s:
+            names = ", ".join(sorted(member_of(entry).name for entry in old))
+            raise StartupError(
+                f"amqp-server 0.1.0 is running in this cluster, on {names}, and can't work with "
+                "this release; stop every node before you start an upgraded one"
+            )
+        await trio.sleep(RETRY_S)
 
 
 async def _read_definitions(options: ClusterOptions) -> dict[bytes, bytes]:
@@ -67,6 +111,7 @@ async def _read_definitions(options: ClusterOptions) -> dict[bytes, bytes]:
 
 async def admit(cluster: "Cluster", identity: dict[str, Any]) -> None:
     """Load the view and learn the cluster's id. `identity` is what the data directory says."""
+    await _refuse_beside_first_release(cluster.etcd)
     await _find_cluster(cluster, identity)
     await _outwait(
         cluster,

@@ -142,8 +142,12 @@ class Cluster:
             nursery.start_soon(task)
 
     def spawn(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
-        assert self._nursery is not None
-        self._nursery.start_soon(task, *arguments)
+        """Does nothing once the node's tasks have ended, while its links may still be open."""
+        if self._nursery is not None:
+            self._nursery.start_soon(task, *arguments)
+
+    def on_tasks_ended(self) -> None:
+        self._nursery = None
 
     def _on_view_changed(self, keys: list[str]) -> None:
         folders = {key.partition("/")[0] for key in keys}

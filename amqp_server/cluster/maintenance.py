@@ -13,15 +13,10 @@ from amqp_server.cluster import placement as placing
 from amqp_server.cluster.definitions.tombstones import NO_MESSAGE
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.etcd.view import RETRY_S
+from amqp_server.cluster.membership.members import stopped_disk
 from amqp_server.cluster.queues.delay_queue import DelayQueue
 from amqp_server.cluster.queues.queue import ClusterQueue
-from amqp_server.wire.errors import (
-    AmqpError,
-    ChannelError,
-    ReplyCode,
-    not_found,
-    precondition_failed,
-)
+from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode, precondition_failed
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
@@ -159,16 +154,11 @@ class Maintenance:
 
     # Forgetting
 
-    def _disks_to_forget(self, name: str) -> set[str]:
-        """Raises `ChannelError` unless a node of that name is away."""
+    def _disk_to_forget(self, name: str) -> str:
+        """Raises `ChannelError` unless the node of that name is away."""
         cluster, members = self._cluster, self._members
-        named = {d for d, each in members.known.items() if name in (each.name, members.name_of(d))}
-        if not named:
-            raise not_found(f"no node '{name}'")
-        gone = named - members.live.keys() - cluster.peers.linked.keys() - {cluster.disk}
-        if not gone:
-            raise precondition_failed(f"node '{name}' is running")
-        return gone
+        running = {*members.live, *cluster.peers.linked, cluster.disk}
+        return stopped_disk(name, members.known, running)
 
     async def _copies_here(self, ids: list[str]) -> list[str]:
         return [id for id in ids if id in self._roles.copies]
@@ -177,9 +167,9 @@ class Maintenance:
         """What forgetting that node would do. Raises `ChannelError` if it can't be forgotten."""
         cluster = self._cluster
         if cluster.rebuild.is_under_way():
-            cluster.rebuild.disks_to_forget(name)
+            cluster.rebuild.disk_to_forget(name)
             return Orphans([], [])
-        staying = self._members.known.keys() - self._disks_to_forget(name)
+        staying = self._members.known.keys() - {self._disk_to_forget(name)}
         queues = [
             queue
             for queue in self._roles.queues.values()
@@ -206,10 +196,9 @@ class Maintenance:
             if cluster.rebuild.is_under_way():
                 await cluster.rebuild.forget(name)
                 return Orphans([], [])
-            gone = self._disks_to_forget(name)
+            disk = self._disk_to_forget(name)
             is_away, revision = await etcd.transact(
-                [etcd.is_at(f"live/{disk}", 0) for disk in gone],
-                *[operation for disk in gone for operation in self._members.removal(disk)],
+                [etcd.is_at(f"live/{disk}", 0)], *self._members.removal(disk)
             )
         if not is_away:
             raise precondition_failed(f"node '{name}' is running")

@@ -10,7 +10,7 @@ import trio
 
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.restore import INITIALISED, initialise
-from amqp_server.cluster.admission import admit, patiently, refuse_clashes
+from amqp_server.cluster.admission import admit, check_before_writing, patiently
 from amqp_server.cluster.cluster import Cluster
 from amqp_server.cluster.definitions.standalone_import import StandaloneImport
 from amqp_server.cluster.etcd.client import EtcdError
@@ -44,7 +44,7 @@ class ClusterNode(Node):
         clock: Clock,
         options: ClusterOptions,
     ) -> None:
-        refuse_clashes(disk, options)
+        check_before_writing(disk, options)
         super().__init__(settings, disk, ports, clock)
         self._identity: dict[str, Any] = self.broker.store.definition(CLUSTER_KEY) or {}
         self.cluster = Cluster(self, options, self._identity.get("disk") or secrets.token_hex(8))
@@ -65,6 +65,12 @@ class ClusterNode(Node):
 
     async def ready(self) -> None:
         await self._ready.wait()
+
+    def why_not_started(self) -> str | None:
+        """Set while it serves the HTTP API only so that an operator can end a rebuild."""
+        if self._ready.is_set() or not self.cluster.awaits_rebuild.is_set():
+            return None
+        return self.cluster.members.loss or "this node is starting"
 
     async def awaits_operator(self) -> None:
         await self.cluster.awaits_rebuild.wait()
@@ -96,10 +102,14 @@ class ClusterNode(Node):
         """Outlasts the node's cancellation, since handing over needs etcd and the links."""
         with self._tasks, halting_on_bugs(StartupError):
             async with trio.open_nursery() as nursery:
-                await self._join(nursery)
-                nursery.start_soon(self.cluster.cleanup.run)
-                self.now(self.listen)
-                self._ready.set()
+                try:
+                    await self._join(nursery)
+                    nursery.start_soon(self.cluster.cleanup.run)
+                    self.now(self.listen)
+                    self._ready.set()
+                    await trio.sleep_forever()
+                finally:
+                    self.cluster.on_tasks_ended()
 
     # Joining
 

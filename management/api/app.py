@@ -34,6 +34,7 @@ from amqp_server.wire.errors import AmqpError
 log = logging.getLogger(__name__)
 
 _FORWARD_S = 25
+_READ_BEFORE_START = ("/api/health", "/api/nodes", "/api/overview", "/api/whoami", "/metrics")
 _NO_CONSOLE = "there is no web console: run `amqp-server monitor`, or use the API under /api/"
 # Not pkgutil, which finds no modules where it can't open the folder, and says nothing.
 ENDPOINTS: list[Endpoint] = [
@@ -106,8 +107,19 @@ class App:
             raise not_authorised(f"Not {role.name} user")
 
 
+def _needs_no_start(endpoint: Endpoint) -> bool:
+    """A node that waits for a rebuild knows only its users, so other answers would mislead."""
+    path = endpoint.paths[0]
+    if endpoint.method == "GET":
+        return path.startswith(_READ_BEFORE_START)
+    return path == "/api/nodes/{node}"  # to forget one
+
+
 async def _run(endpoint: Endpoint, call: Call) -> Response:
     """Here, or on the node that it concerns."""
+    cluster = cluster_of(call)
+    if cluster and (reason := cluster.node.why_not_started()) and not _needs_no_start(endpoint):
+        raise unavailable(reason)
     peer = await endpoint.at(call) if endpoint.at and cluster_of(call) else None
     if peer is None:
         return await _handle(endpoint, call)

@@ -19,7 +19,7 @@ from amqp_server.management.cli.output import (
     show,
 )
 from amqp_server.management.cli.status import fail_if_down, node_trouble
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import ApiClient, Refused, api_path
 
 _QUEUE_FIELDS = "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing"
 _QUEUES_NAMED = 20
@@ -62,6 +62,14 @@ _QUEUE_COLUMNS: Columns = {
 }
 
 
+def _delay_queues(api: ApiClient) -> list[Item]:
+    return [
+        exchange["delays"] | {"vhost": exchange["vhost"], "name": f"{exchange['name']} (delays)"}
+        for exchange in api.get(api_path("exchanges"), columns="vhost,name,delays")
+        if "delays" in exchange
+    ]
+
+
 @click.group()
 def cluster() -> None:
     """Try out a cluster, see how it is, and take nodes out of it."""
@@ -102,12 +110,14 @@ def status(api: ApiClient, as_json: bool) -> None:
     overview = options.fetch_overview(api)
     if "cluster" not in overview:
         raise Failure(f"the broker at {api.url} is not a node of an amqp-server cluster")
-    nodes, queues = options.fetch(api, "nodes"), api.get(api_path("queues"), columns=_QUEUE_FIELDS)
-    delays = [
-        exchange["delays"] | {"vhost": exchange["vhost"], "name": f"{exchange['name']} (delays)"}
-        for exchange in api.get(api_path("exchanges"), columns="vhost,name,delays")
-        if "delays" in exchange
-    ]
+    nodes = options.fetch(api, "nodes")
+    try:
+        queues = api.get(api_path("queues"), columns=_QUEUE_FIELDS)
+        delays = _delay_queues(api)
+    except Refused:
+        if not overview["cluster"].get("etcd_loss"):
+            raise
+        queues, delays = [], []  # a node that waits to start can't list them
     ailing = [it for it in queues + delays if it.get("copies_missing") or it["state"] != "running"]
     if as_json:
         print_json({"name": overview["cluster_name"], "nodes": nodes, "queues_in_trouble": ailing})
@@ -168,7 +178,9 @@ def promote(api: ApiClient, node: str, yes: bool) -> None:
     """Go on with a node's copies of the queues that are down."""
     path = api_path("nodes", node, "promote")
     if not (queues := api.request("POST", path, dry_run="true")["queues"]):
-        raise Failure(f"node '{node}' has no copy of a queue that is down")
+        raise Failure(
+            f"node '{node}' has no copy of a queue that is down; delete those that no node has"
+        )
     _name_queues(f"Node '{node}' can go on with these:", queues, True)
     options.confirm("Promote them? Other copies add what they have once their nodes run.", yes)
     promoted = api.request("POST", path)["queues"]

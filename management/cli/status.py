@@ -44,6 +44,8 @@ def _overview_rows(overview: Item) -> list[tuple[str, Any]]:
     def count(*nouns: str) -> list[str]:
         return [counted(totals.get(f"{noun}s", 0), noun) for noun in nouns]
 
+    if overview.get("cluster", {}).get("etcd_loss") and not totals.get("queues"):
+        return []  # a node that waits to start doesn't know the totals
     return [
         ("Clients", count("connection", "channel", "consumer")),
         ("Topology", count("queue", "exchange")),

@@ -157,9 +157,7 @@ def test_of_two_definitions_with_one_name_the_safer_gets_the_messages_of_both(
             publish(channel, queue, b"%d" % is_safe, delivery_mode=2)
         if is_safe:
             channel.queue_bind(queues[0], "later")
-            publish(
-                channel, "", b"x", exchange="later", delivery_mode=2, headers={"x-delay": 10**6}
-            )
+            publish(channel, "", b"x", exchange="later", delivery_mode=2, headers=MUCH_LATER)
         return [b"%d" % is_safe]
 
     is_stale_safe = stale_side == "safe"

@@ -15,6 +15,7 @@ from amqp_server.cluster.etcd.client import Entry, Etcd, EtcdError, Json
 from amqp_server.cluster.etcd.view import RETRY_S, EtcdView
 from amqp_server.cluster.placement import Member
 from amqp_server.server.settings import StartupError
+from amqp_server.wire.errors import not_found, precondition_failed
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,26 @@ def display_names(known: dict[str, Member], running: set[str]) -> dict[str, str]
     by_age = sorted(known, key=lambda disk: (disk in running, known[disk].incarnation))
     latest = {known[disk].name: disk for disk in by_age}
     return {
-        disk: member.name if latest[member.name] == disk else f"{member.name}~{disk[:6]}"
+        disk: member.name if latest[member.name] == disk else _marked(member)
         for disk, member in known.items()
     }
+
+
+def _marked(member: Member) -> str:
+    return f"{member.name}~{member.disk[:6]}"
+
+
+def stopped_disk(name: str, known: dict[str, Member], running: set[str]) -> str:
+    """That of the one node which listings call so. Raises `ChannelError` unless it is stopped."""
+    names = display_names(known, running)
+    disk = next((d for d, member in known.items() if name in (names[d], _marked(member))), None)
+    if disk is None:
+        raise not_found(f"no node '{name}'")
+    if disk not in running:
+        return disk
+    earlier = sorted(names[d] for d in known.keys() - running if known[d].name == name)
+    advice = f"; to forget an earlier node of that name, call it {' or '.join(earlier)}"
+    raise precondition_failed(f"node '{name}' is running{advice if earlier else ''}")
 
 
 class Membership:
@@ -52,6 +70,7 @@ class Membership:
         self.lease = 0
         self.leased_until_ms = 0  # by our clock; etcd lets it expire no sooner
         self.loss: str | None = None  # set while etcd has lost keys; there is no lease meanwhile
+        self.roll: dict[str, bool] = {}  # whether each node has come to a rebuild, by name
         self.is_leaving = False  # it is removing itself from the cluster
         self.on_renewal: Callable[[], None] = lambda: None
         self._wanted_lease_s = me.lease_s
@@ -79,6 +98,8 @@ class Membership:
 
     def running(self) -> dict[str, bool]:
         """Whether each node has its lease, by name."""
+        if not self.known:  # this node's start waits for a rebuild
+            return self.roll
         return {
             self.name_of(disk): disk in self.live or disk == self.me.disk for disk in self.known
         }

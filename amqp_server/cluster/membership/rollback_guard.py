@@ -19,6 +19,7 @@ from amqp_server.cluster.membership.members import Membership
 from amqp_server.persistence.disk import read_file, replace_file
 from amqp_server.persistence.recovery import STAMP_NAME
 from amqp_server.persistence.store import Store
+from amqp_server.server.settings import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class RollbackGuard:
             stored = int(read_file(self._store.disk, STAMP_NAME))
         except (FileNotFoundError, ValueError):
             stored = 0
+        except OSError as error:  # it may be intact, so nothing can be concluded
+            raise StartupError(f"cannot read {STAMP_NAME} in the data directory: {error}") from None
         self._number = max(number, stored)
         is_missing = has_joined and not stored  # etcd may have lost its own
         return bool(is_missing or stored < number or self._store.journal.synced < position)

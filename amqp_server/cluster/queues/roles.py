@@ -471,7 +471,7 @@ class Roles:
             cause = f"the repair or restore of {where}" if where else "its nodes were forgotten"
             return (
                 f"no copy is known to be complete since {cause}; "
-                "choose one with `amqp-server cluster promote`"
+                "choose one with `amqp-server cluster promote`, or delete it if no node has one"
             )
         names = [
             self.members.name_of(disk)

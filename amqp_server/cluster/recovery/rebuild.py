@@ -2,6 +2,7 @@
 
     rebuild/wanted       put by the first node that notices; every other then takes part too
     rebuild/from/DISK    leased: a node's `_Report`
+    rebuild/new/NAME     leased: a node with an empty directory waits to join
     reports/LEASE/I      leased: the parts of its state
     rebuild/writer       leased: held by the node that writes, once every member has reported
 
@@ -23,12 +24,11 @@ import trio
 from amqp_server.cluster.definitions.log import new_token, read_definitions, writes_for
 from amqp_server.cluster.etcd.client import PER_REQUEST, QUICK_S, Entry, EtcdError, Json, in_parts
 from amqp_server.cluster.etcd.view import BASE_KEY, REBUILD_KEY, RETRY_S, Folders
-from amqp_server.cluster.membership.members import display_names, members_in
+from amqp_server.cluster.membership.members import display_names, members_in, stopped_disk
 from amqp_server.cluster.placement import Member
 from amqp_server.cluster.recovery.cluster_state import ClusterState, is_continued_by, merge
 from amqp_server.cluster.recovery.etcd_backup import FOLDERS
 from amqp_server.server.settings import StartupError
-from amqp_server.wire.errors import not_found, precondition_failed
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
@@ -38,11 +38,13 @@ log = logging.getLogger(__name__)
 ANOTHER_CLUSTER = (
     "this data directory belongs to another cluster than the one in that etcd; check --etcd and "
     "--cluster-name. If a node with an empty directory has founded a new cluster in an emptied "
-    "etcd, stop it, empty both again, and start it last"
+    "etcd, stop that node, empty etcd and that node's directory, and start it last. That erases "
+    "all that the new cluster has confirmed, so first take out any messages that clients gave it"
 )
 FORGOTTEN = "the cluster has forgotten this node; start it on an empty data directory"
 _LOST = "etcd has lost keys that the nodes had seen"
 _LEASE_S = 10
+_NEW_NODE_S = 3
 _REVISION_MARGIN = 100_000  # for those that only a node which has been forgotten had seen
 _REWRITTEN = ("members", "live", "stamps", "applied", "locks", "definitions", "placements")
 
@@ -61,8 +63,8 @@ class Rebuild:
         self.on_wait: Callable[[ClusterState], None] = lambda state: None
         self._cluster = cluster
         self._etcd = cluster.etcd
-        self._names: dict[str, str] = {}  # of the members, by disk
-        self._missing: dict[str, Member] = {}
+        self._known: dict[str, Member] = {}  # the members and the new nodes, by disk
+        self._missing: set[str] = set()
 
     def is_under_way(self) -> bool:
         return self._cluster.members.loss is not None
@@ -73,7 +75,12 @@ class Rebuild:
         found = folders.get("id", {}).get("")
         may_be_ours = state.number > 0 if found is None else found.value.decode() == cluster.id
         if cluster.id and not may_be_ours:
-            raise StartupError(ANOTHER_CLUSTER)
+            if not cluster.members.me.incarnation:
+                raise StartupError(ANOTHER_CLUSTER)
+            self._known = {}  # no node can be forgotten in that etcd
+            self._say(ANOTHER_CLUSTER)  # a running node serves on, as if it couldn't reach etcd
+            await trio.sleep(4 * RETRY_S)
+            return False
         if cluster.disk in folders.get("forgotten", {}):
             raise StartupError(FORGOTTEN)
         if "wanted" not in folders.get("rebuild", {}) and is_continued_by(
@@ -83,7 +90,7 @@ class Rebuild:
                 log.warning("etcd's keys have been rebuilt")
             cluster.members.loss = None
             return True
-        if not self.is_under_way():
+        if cluster.members.loss in (None, f"{_LOST}; {ANOTHER_CLUSTER}"):
             self._say("nothing is deleted, and changes wait until the keys are rebuilt")
             self.on_wait(state)
         base = folders.get("base", {}).get("")
@@ -105,6 +112,9 @@ class Rebuild:
 
     async def _take_part(self, state: ClusterState, is_not_rebuilt: Json) -> None:
         if not self._cluster.id:  # it is a new node, which has nothing to report
+            lease, _ = await self._etcd.grant_lease(_NEW_NODE_S)
+            key = f"rebuild/new/{self._cluster.options.name}"
+            await self._etcd.transact_untrusted([is_not_rebuilt], self._etcd.put(key, b"", lease))
             await self._gather()
             await trio.sleep(2 * RETRY_S)
             return
@@ -158,10 +168,13 @@ class Rebuild:
         posted = await self._folder("rebuild/from")
         reports = {disk: _Report(*msgpack.unpackb(it.value)) for disk, it in posted.items()}
         members, _ = await self._members(reports)
-        self._names = display_names(members, set(reports))
-        self._missing = {disk: member for disk, member in members.items() if disk not in reports}
+        # A new node is no member yet, but it takes the name from one that it replaces.
+        new = {f"/{n}": Member(f"/{n}", n, 0, "", 0) for n in await self._folder("rebuild/new")}
+        self._known, self._missing = members | new, members.keys() - reports.keys()
+        shown = display_names(self._known, self._known.keys() - self._missing)
+        self._cluster.members.roll = {shown[disk]: disk not in self._missing for disk in shown}
         if self._missing and reports:
-            names = ", ".join(sorted(self._names[disk] for disk in self._missing))
+            names = ", ".join(sorted(shown[disk] for disk in self._missing))
             self._say(
                 f"waiting for {names} to start, so as to rebuild them. If a node is gone for good, "
                 "run `amqp-server cluster forget NODE`"
@@ -182,20 +195,14 @@ class Rebuild:
                 members[disk] = Member(*msgpack.unpackb(report.running))
         return {disk: each for disk, each in members.items() if disk not in forgotten}, forgotten
 
-    def disks_to_forget(self, name: str) -> set[str]:
-        """Raises `ChannelError` unless the rebuild waits for a node of that name."""
-        missing = self._missing.items()
-        disks = {disk for disk, member in missing if name in (member.name, self._names[disk])}
-        if not disks and name in self._names.values():
-            raise precondition_failed(f"node '{name}' is running")
-        if not disks:
-            raise not_found(f"no node '{name}'")
-        return disks
+    def disk_to_forget(self, name: str) -> str:
+        """Raises `ChannelError` unless the rebuild waits for the node of that name."""
+        return stopped_disk(name, self._known, self._known.keys() - self._missing)
 
     async def forget(self, name: str) -> None:
         """No queue is deleted, since it can't be known yet who has copies. Raises `EtcdError`."""
-        for disk in self.disks_to_forget(name):
-            await self._etcd.transact_untrusted([], *self._cluster.members.removal(disk))
+        removal = self._cluster.members.removal(self.disk_to_forget(name))
+        await self._etcd.transact_untrusted([], *removal)
 
     # Writing
 

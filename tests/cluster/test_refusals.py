@@ -72,14 +72,17 @@ def test_running_nodes_outlast_a_cluster_that_is_founded_in_their_emptied_etcd(o
 
 def test_a_node_that_must_exit_gives_the_reason_even_if_a_link_breaks_meanwhile(cluster):
     n1, n2 = cluster.start(2)
-    _client = connect(n1)  # it doesn't answer the close, so n1 stops after n2
+    _client = connect(n1)  # it doesn't answer the close, so n1 takes a second to stop
     folder = b"/amqp-server/default/members"
     found = cluster.etcd.call("kv/range", key=encoded(folder), range_end=encoded(folder + b"0"))
-    for entry in found["kvs"]:  # as copies of the nodes would, when they start
-        cluster.etcd.call("kv/put", key=entry["key"], value=entry["value"])
-    for node in n1, n2:
-        assert node.process.wait(60) == 1
-        assert "a copy of it has started" in node.log
+    [entry] = [
+        it for it in found["kvs"] if msgpack.unpackb(base64.b64decode(it["value"]))[1] == "n1"
+    ]
+    cluster.etcd.call("kv/put", key=entry["key"], value=entry["value"])  # as a copy of it would
+    wait_for_log(n1, "doesn't know this run")
+    n2.kill()
+    assert n1.process.wait(60) == 1
+    assert "a copy of it has started" in n1.log
 
 
 def test_a_stamp_that_cannot_be_read_stops_a_start_and_is_not_taken_for_damage(cluster):

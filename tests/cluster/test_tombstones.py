@@ -1,8 +1,18 @@
-"""The record of deletions is bounded, and forgets the oldest first."""
+"""What a deletion names, and for how long it is remembered."""
 
 import msgpack
+from storage.simulation.disk import SimulatedDisk
 
-from amqp_server.cluster.definitions.tombstones import EVERY_MESSAGE, NO_MESSAGE, Tombstones
+from amqp_server.cluster.definitions.tombstones import (
+    EVERY_MESSAGE,
+    NO_MESSAGE,
+    Tombstones,
+    known_to,
+)
+from amqp_server.cluster.replication.copies import MESSAGES, PUT, Copy
+from amqp_server.cluster.replication.seen import MAX_SPANS
+from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.recovery import open_store
 
 
 class Log:
@@ -18,6 +28,13 @@ class Log:
     def undefine(self, key):
         del self.values[msgpack.packb(key)]
         self.changed.add(msgpack.packb(key))
+
+
+def test_a_deletion_names_all_that_its_leader_holds_however_scattered_and_nothing_else():
+    copy = Copy(open_store(SimulatedDisk(), 10**7), "id", True)
+    seqs = range(0, 4 * MAX_SPANS, 2)
+    copy.apply([[PUT, MESSAGES, seq, 0, True, NEVER, b"", b"", b"body", 0, b""] for seq in seqs])
+    assert known_to(copy) == [[[seq, seq + 1] for seq in seqs], [], []]
 
 
 def test_the_oldest_tombstones_go_and_then_name_no_message():

@@ -23,6 +23,7 @@ from amqp_server.cluster.definitions.tombstones import (
     NO_MESSAGE,
     SeenSpans,
     Tombstones,
+    known_to,
 )
 from amqp_server.cluster.links.messages import PLACEMENT
 from amqp_server.cluster.links.peers import Peer, Peers
@@ -168,7 +169,7 @@ class Roles:
             if leader is None and queue.auto_deletion is None:
                 seen = EVERY_MESSAGE
             else:  # a queue may delete itself just after this node has ceased to lead it
-                seen = self.copies[queue.id].seen_spans() if queue.id in self.copies else NO_MESSAGE
+                seen = known_to(self.copies[queue.id]) if queue.id in self.copies else NO_MESSAGE
             self.tombstones.record(catalog, queue.id, seen)
 
     def _step_back(self, queue: ClusterQueue) -> None:

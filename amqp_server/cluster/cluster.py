@@ -224,13 +224,18 @@ class Cluster:
         async with trio.open_nursery() as nursery:
             while True:
                 for member in self.members.known.values():
-                    if member.disk not in self._dialling and self.peers.should_dial(
-                        self.disk, member
-                    ):
+                    if member.disk not in self._dialling and self._should_dial(member):
                         self._dialling.add(member.disk)
                         nursery.start_soon(self._dial, member)
                 with trio.move_on_after(TICK_MS / 1000):
                     await self.view.changed()
+
+    def _should_dial(self, member: Member) -> bool:
+        """A wiped node leaves a member behind, at whose address it now answers with another id."""
+        here = [self.members.me, *map(self.members.known.get, self.peers.linked)]
+        addresses = [(each.host, each.port) for each in here if each is not None]
+        is_taken = (member.host, member.port) in addresses
+        return not is_taken and self.peers.should_dial(self.disk, member)
 
     async def _dial(self, member: Member) -> None:
         with trio.move_on_after(_DIAL_S), suppress(OSError):

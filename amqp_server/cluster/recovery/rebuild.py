@@ -124,8 +124,8 @@ class Rebuild:
             try:
                 await self._report(state, lease, is_not_rebuilt)
                 while (reports := await self._gather()).get(self._cluster.disk):
-                    if not self._missing:
-                        await self._write(reports, lease)
+                    if not self._missing and await self._write(reports, lease):
+                        break  # its lease must end, or a restore could bring back its writer's key
                     await trio.sleep(RETRY_S)
             except EtcdError as error:
                 log.warning("the rebuild of etcd's keys starts again: %s", error)
@@ -206,7 +206,8 @@ class Rebuild:
 
     # Writing
 
-    async def _write(self, reports: dict[str, _Report], lease: int) -> None:
+    async def _write(self, reports: dict[str, _Report], lease: int) -> bool:
+        """Return False if another node is the writer."""
         etcd, writer = self._etcd, "rebuild/writer"
         is_reported = etcd.is_at(f"rebuild/from/{self._cluster.disk}", 0)
         has_won, revision = await etcd.transact_untrusted(
@@ -214,7 +215,7 @@ class Rebuild:
             etcd.put(writer, b"", lease),
         )
         if not has_won:
-            return
+            return False
         members, forgotten = await self._members(reports)
         reports = {disk: report for disk, report in reports.items() if disk not in forgotten}
         states = [await self._state_of(report) for report in reports.values()]
@@ -252,6 +253,7 @@ class Rebuild:
         for operations in requests:
             if not (await etcd.transact_untrusted([etcd.is_at(writer, revision)], *operations))[0]:
                 raise EtcdError("another node has taken over")
+        return True
 
     async def _state_of(self, report: _Report) -> ClusterState:
         parts = await self._folder(f"reports/{report.lease}")

@@ -1,112 +1,87 @@
-"""The real replication rules in seeded histories. HISTORIES=3000 makes it the long run."""
+"""The shipped cluster in seeded histories. HISTORIES=1000 makes it the long run."""
 
+import logging
 import os
-import re
-import types
+import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from cluster.simulation.history import History
 from cluster.simulation.ledger import Broken
-from cluster.simulation.node import Node
-from cluster.simulation.parts import Disk
-from cluster.simulation.world import RULES
+from cluster.simulation.sabotage import SABOTAGES, sabotaged
+from cluster.test_failure_scripts import SCRIPTS
 
-HISTORIES = int(os.environ.get("HISTORIES", 300))
+import amqp_server
+from amqp_server.server.node import IS_COMPILED
+
+HISTORIES = int(os.environ.get("HISTORIES", 80))
+# Random histories soon run into these. Most of the others need a rarer order of events.
+COMMON_SABOTAGES = {
+    "a stale copy is promoted": "has lost",
+    "a takeover flags nothing": "without its flag",
+    "a confirm doesn't wait for mirrors": "lost",
+    "a mirror answers before its sync": "a power loss would",
+    "a broken link confirms": "lost|never delivered",
+    "removals aren't mirrored": "came back|no convergence",
+}
+
+needs_source = pytest.mark.skipif(IS_COMPILED, reason="it is run on a copy of the source instead")
 
 
-@pytest.mark.timeout(120 + HISTORIES)
+@pytest.fixture(autouse=True)
+def _quiet_nodes(caplog):
+    caplog.set_level(logging.CRITICAL, "amqp_server")
+
+
+@pytest.mark.timeout(120 + 3 * HISTORIES)
 def test_no_history_loses_a_confirmed_message_and_each_converges():
     totals = sum((History(seed).run() for seed in range(HISTORIES)), Counter())
     print(HISTORIES, "histories:", dict(totals))
     assert totals["confirms"] > 10 * HISTORIES
+    assert totals["deliveries"] > 10 * HISTORIES
     assert totals["leader_changes"] > HISTORIES
-    assert totals["adoptions"] > HISTORIES
-    assert totals["lasting_acks"] > HISTORIES / 2
-    assert totals["rebuilds"] > HISTORIES / 20
+    assert totals["damaged_pages"] > HISTORIES / 40
+    assert totals["rebuilt"] > HISTORIES / 40
     assert totals["survived"] > 0.8 * HISTORIES
 
 
-def is_caught(complaint, rules=RULES):
-    """A broken rule can fail other checks too. Those histories are passed over."""
-    for seed in range(1000):
-        try:
-            History(seed, rules=rules).run()
-        except Broken as error:
-            if re.search(complaint, str(error)):
-                return True
-    return False
+def test_a_seed_decides_all_of_a_history():
+    histories = History(3), History(3)
+    assert histories[0].run() == histories[1].run()
+    assert histories[0].world.etcd.history == histories[1].world.etcd.history
 
 
-def rules_with(old, new):
-    """The modules, with one piece of their source replaced."""
-    modules, count = [], 0
-    for real in RULES:
-        name = real.__name__
-        source = Path(real.__file__).with_name(f"{name.rpartition('.')[2]}.py").read_text()
-        count += source.count(old)
-        modules.append(types.ModuleType(name))
-        exec(source.replace(old, new), vars(modules[-1]))
-    assert count == 1
-    return modules
+@needs_source
+@pytest.mark.parametrize("fault", SABOTAGES)
+def test_a_script_catches_a_broken_rule(fault):
+    *edit, words = SABOTAGES[fault]
+    [script] = [script for name, script in SCRIPTS.items() if words in name]
+    with sabotaged(*edit), pytest.raises(AssertionError):
+        script()
 
 
-SABOTAGE = {
-    "a takeover keeps the epoch": (
-        "epoch + 1, disk, in_sync",
-        "epoch, disk, in_sync",
-        "2 leaders|lost",
-    ),
-    "a proposed set isn't waited for": ("in_sync, *proposed]", "in_sync]", "lost"),
-    "the leader's sync isn't waited for": ("= self._synced if", "= self.index if", "lost|copies"),
-    "a mirror joins early": ("and self._held[disk] >= self.committed", "", "lost"),
-    "a gap is overlooked": ("is_complete or session.is_gapless", "True", "lost|copies"),
-    "a stale copy is promoted": ("complete or restarted", "complete or sorted(live)", "lost"),
-    "a restarted copy is preferred": ("complete or restarted", "restarted or complete", "lost"),
-    "a restarted leader carries on": ("durable and len(placement.in_sync) == 1", "durable", "lost"),
-    "a restored copy takes over": (" and disk not in unfit", "", "lost"),
-    "a quorum of one": ("self.min_copies = min_copies", "self.min_copies = 1", "copies"),
-    "numbers are reused": ("max(placement.revision, incarnation)", "placement.revision", "reused"),
-    "a spare mirror stays": ("(is_lost or is_extra)", "is_lost", "no convergence"),
-    "a spare is discarded without comparing": (
-        "self.placement.epoch, self._seen()]",
-        "self.placement.epoch, [[0, 1 << 62]]]",
-        "never delivered",
-    ),
-    "a hung leader waits for itself": (" and not around.is_hung", "", "waits for a hung disk"),
-    "a hung disk is wanted": ("each.disk_state != HUNG]", "True]", "hung disk"),
-}
+def run_histories(count):
+    for seed in range(count):
+        History(seed).run()
 
 
-@pytest.mark.parametrize("fault", SABOTAGE)
-def test_the_simulation_catches_a_broken_rule(fault):
-    old, new, complaint = SABOTAGE[fault]
-    assert is_caught(complaint, rules_with(old, new))
+@needs_source
+@pytest.mark.parametrize("fault", COMMON_SABOTAGES)
+def test_a_history_catches_a_broken_rule(fault):
+    with sabotaged(*SABOTAGES[fault][:3]), pytest.raises(Broken, match=COMMON_SABOTAGES[fault]):
+        run_histories(100)
 
 
-def save_ahead(disk):
-    """It counts the next few messages as seen already."""
-    disk.write(spans=[[first, end + 8] for first, end in disk.seen.spans()])
-
-
-# These rules are in modules that work on real stores, so the simulation has models of them.
-MODEL_SABOTAGE = {
-    "a mirror is trimmed without evidence": (
-        (Disk, "has_settled", lambda disk, seq: seq not in disk.copy),
-        "never delivered",
-    ),
-    "nothing is offered": ((Node, "begin_offer", lambda *_: False), "never delivered"),
-    "what was seen is saved ahead of the fact": (
-        (Disk, "save_seen", save_ahead),
-        "never delivered",
-    ),
-    "what was seen is never saved": ((Disk, "save_seen", lambda _: None), "came back"),
-}
-
-
-@pytest.mark.parametrize("fault", MODEL_SABOTAGE)
-def test_the_simulation_catches_a_copy_that_breaks_a_rule(fault, monkeypatch):
-    patch, complaint = MODEL_SABOTAGE[fault]
-    monkeypatch.setattr(*patch)
-    assert is_caught(complaint)
+@pytest.mark.skipif(not IS_COMPILED, reason="the source can be edited where it is")
+def test_broken_rules_are_caught_on_a_copy_of_the_source(tmp_path):
+    binaries = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(Path(amqp_server.__file__).parent, tmp_path / "amqp_server", ignore=binaries)
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
+    command = [sys.executable, "-P", "-m", "pytest", "-q", __file__, "-k", "catches_a_broken_rule"]
+    run = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
+    )
+    assert f"{len(SABOTAGES) + len(COMMON_SABOTAGES)} passed" in run.stdout, run.stdout

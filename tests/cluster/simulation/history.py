@@ -1,15 +1,16 @@
 """One seeded history: random steps and faults, then calm, in which the cluster must converge."""
 
-from collections import Counter
+from functools import partial
+from inspect import isawaitable
 from random import Random
 
-from cluster.simulation.ledger import Broken, require
 from cluster.simulation.world import QUORUM, World, mirrored
 
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, FAIL, RETURN
 from amqp_server.cluster.placement import HUNG, SLOW, WELL
-from amqp_server.cluster.replication.replication import MAX_LAG_BYTES, STALL_TICKS
+from amqp_server.cluster.replication.replication import STALL_TICKS
 
-_STEPS = 400
+_STEPS = 300
 _POLICIES = [
     mirrored(None),
     mirrored("exactly", 2),
@@ -18,261 +19,338 @@ _POLICIES = [
     mirrored("all"),
     mirrored("nodes", ["b", "c"]),
 ]
-_PROGRESS = {"receive": 30, "sync": 20, "watch": 8, "answer": 6, "tick": 4, "use": 12, "mend": 8}
-_FAULTS = ["crash", "pause", "expire", "snap", "time_out", "wait", "drain", "change_policy"]
-_FAULTS += ["suspect", "ail", "heal"]
+# A node's memory holds 12,000 bytes of messages, and a chunk of a catch-up is 1 MiB.
+_SIZES = [*[0, 40, 300, 1500] * 4, 5000, 20_000]
+_LARGE_SIZES = [*_SIZES, 1_100_000]
+_PROGRESS = {"receive": 20, "sync": 12, "answer": 4, "watch": 4, "tick": 4, "mend": 8, "flow": 4}
+_PROGRESS |= {"publish": 14, "consume": 5, "settle": 6, "race": 6, "run_well": 4}
+_FAULTS = ["crash", "pause", "expire", "depose", "snap", "partition", "suspect", "delay_etcd"]
+_FAULTS += ["lose_request", "drain", "change_policy", "ail", "fail_reads", "heal", "checkpoint"]
 # Each history has the faults of one of these too, which lose data and are rarer.
-_DISK_LOSSES = {"wipe": 0.2, "restore": 0.3, "put_back": 0.5, "promote": 1}
-_LOSSES = [{}, _DISK_LOSSES, _DISK_LOSSES | {"restore_etcd": 0.5, "empty_etcd": 0.1}]
+_DISK_LOSSES = {"wipe": 0.2, "back_up": 2, "restore": 0.4, "put_back": 0.6, "promote": 2}
+_ETCD_LOSSES = {"restore_etcd": 0.5, "empty_etcd": 0.1}
+_LOSSES = [{}, {}, _DISK_LOSSES, _DISK_LOSSES | _ETCD_LOSSES, {"damage": 2}]
 
 
 class History:
-    def __init__(self, seed, **options):
-        self.seed, self.random = seed, Random(seed)
-        is_quorum = self.random.random() < 0.3
-        rule = QUORUM if is_quorum else self.random.choice(_POLICIES)
-        is_durable = is_quorum or self.random.random() < 0.9
-        self.world = World(rule, self.random.choice([3, 3, 4]), is_durable, seed, **options)
+    def __init__(self, seed):
+        random = self.random = Random(seed)
+        policy = QUORUM if random.random() < 0.3 else random.choice(_POLICIES)
+        is_durable = policy == QUORUM or random.random() < 0.9
+        self.world = World(policy, random.choice([3, 3, 3, 4]), is_durable, seed)
+        self._sizes = _LARGE_SIZES if random.random() < 0.05 else _SIZES
+        self._wiped = []
 
     def run(self):
         """Return counts of what happened."""
+        self.world.play(self._play)
+        return self.world.ledger.counts
+
+    async def _play(self):
         random, world = self.random, self.world
-        weights = {
-            step: weight * random.choice([0.2, 1, 1, 2]) for step, weight in _PROGRESS.items()
-        }
-        weights |= {step: random.choice([0, 0.3, 1, 2]) for step in _FAULTS}
+        self._first_revision = world.etcd.now.revision
+        weights = {step: it * random.choice([0.3, 1, 1, 2]) for step, it in _PROGRESS.items()}
+        weights |= {step: random.choice([0, 0, 0.3, 1, 2]) for step in _FAULTS}
+        weights["wait"] = random.choice([0, 0.3, 1])
         for step, share in random.choice(_LOSSES).items():
-            weights[step] = share * random.choice([0, 0.3, 1, 2])
-        weights["save"] = random.choice([0, 2])
-        weights["race"] = random.choice([0, 10, 30])
-        weights |= {step: random.choice([0, 2, 6]) for step in ("flow", "run_well", "depose")}
-        try:
-            for step in random.choices(list(weights), weights.values(), k=_STEPS):
-                running = world.running()
-                getattr(self, step)(random.choice(running)) if running else self.mend(None)
-                world.ledger.check()
-            self._calm()
-            self._check_hung_disks_are_left_out()
-            has_survived = self._check_convergence()
-            world.ledger.check_all_delivered()
-        except Broken as error:
-            raise Broken(f"seed {self.seed}: {error}") from None
-        return Counter(
-            confirms=world.ledger.confirms,
-            leader_changes=world.placement.epoch if world.placement else 0,
-            adoptions=world.ledger.adoptions,
-            rebuilds=world.rebuilds,
-            lasting_acks=len(world.ledger.saved_acks) if world.ledger.is_ordinary else 0,
-            survived=has_survived,
-        )
+            weights[step] = share * random.choice([0.3, 1, 2])
+        for step in random.choices(list(weights), weights.values(), k=_STEPS):
+            running = world.running()
+            result = getattr(self, step)(random.choice(running)) if running else self.mend(None)
+            if isawaitable(result):
+                await result
+            await world.react()
+        await self._calm()
+        await self._check_hung_disks_are_left_out()
+        await self._check_convergence()
+        world.ledger.check_all_delivered()
+
+    def _any_machine(self):
+        return self.random.choice(self.world.machines)
 
     # Progress
 
-    def receive(self, node):
-        if arrivals := self.world.arrivals(node):
-            node.receive(self.random.choice(arrivals))
+    def receive(self, machine):
+        if arrivals := machine.arrivals():
+            machine.receive([self.random.choice(arrivals)], is_all=self.random.random() < 0.3)
 
-    def sync(self, node):
-        if node.can_sync() and (node.store.state == WELL or self.random.random() < 0.2):
-            node.store.sync_one()
+    def sync(self, machine):
+        if machine.can_sync():
+            machine.sync()
 
     def flow(self, _):
-        self.world.flow([node for node in self.world.running() if self.random.random() < 0.7])
+        return self.world.flow([it for it in self.world.machines if self.random.random() < 0.7])
 
-    def race(self, node):
-        """The leader and etcd are quick, and the other nodes get on by a step."""
-        self.use(node)
-        self.world.flow([each for each in self.world.running() if each.leader])
-        self.answer(node)
-        self.receive(node)
-        self.sync(node)
+    async def race(self, machine):
+        """The leader is quick, and another node gets on by a step."""
+        self.publish(
+            self.random.choice([it for it in self.world.running() if it.leader] or [machine])
+        )
+        await self.world.flow(self.world.leaders())
+        if machine.node:
+            self.receive(machine)
+            self.sync(machine)
 
     def run_well(self, _):
-        self.world.run()
+        return self.world.run()
 
-    def watch(self, node):
-        node.see(self.random)
+    def tick(self, _):
+        return self.world.tick()
+
+    async def wait(self, _):
+        for _ in range(self.random.randint(1, STALL_TICKS + 2)):
+            await self.random.choice([self.world.tick, self.world.run])()
 
     def answer(self, _):
         if self.world.etcd.requests:
-            self.world.swap(self.random.randrange(len(self.world.etcd.requests)))
+            self.world.etcd.answer(self.random.choice(self.world.etcd.requests))
 
-    def tick(self, node):
-        node.tick()
+    def watch(self, machine):
+        machine.etcd.allow_events(self.world.etcd.now.revision - self.random.choice([0, 0, 1, 2]))
 
-    def save(self, _):
-        """A few quiet seconds, in which each copy saves what it has seen."""
-        world = self.world
-        world.flow()
-        for node in world.running():
-            node.look_at_copy()
-        world.flow()
-        if world.ledger.is_ordinary:
-            copies = [world.every_node[disk] for disk in world.placement.in_sync]
-            if all(node in world.running() and not node.store.unsynced for node in copies):
-                world.ledger.on_all_saved()
-
-    def use(self, _):
-        """At any node that thinks that it leads."""
-        random, world = self.random, self.world
-        for node in [node for node in world.running() if node.leader]:
-            if node.store.copy and random.random() < 0.4:
-                random.choice([node.settle, node.move])(random.choice(list(node.store.copy)))
-            else:
-                size_bytes = MAX_LAG_BYTES if random.random() < 0.05 else 1
-                world.publish(node, world.is_quorum or random.random() < 0.6, size_bytes)
+    def checkpoint(self, machine):
+        machine.check_store()
+        machine.node.now(machine.node.storage.checkpoints.start)
 
     def mend(self, _):
-        node = self.random.choice(self.world.nodes)
-        node.is_paused = False
-        if not node.is_up:
-            node.start()
-        elif node.disk not in self.world.etcd.now.live:
-            node.take_lease(node.me.is_draining)
-        for other in self.world.running():
-            is_unlinked = node.is_up and other is not node and other.disk not in node.links
-            if is_unlinked and self.random.random() < 0.7:
-                self.world.link(node, other)
+        self._mend(self._any_machine())
 
-    # Faults
+    def _mend(self, machine):
+        world = self.world
+        machine.pause(False)
+        machine.etcd.is_late = machine.is_refusing = False
+        world.let_etcd_through([machine])
+        world.partitions = {pair for pair in world.partitions if machine not in pair}
+        # An empty directory would found a new cluster in an empty etcd.
+        if machine.node is None and (machine.has_joined or world.etcd.entry("id/")):
+            machine.start()
 
-    def crash(self, node):
-        node.crash()
+    # Clients
+
+    def publish(self, machine):
+        machine.client.publish(self.random.random() < 0.7, self.random.choice(self._sizes))
+
+    def consume(self, machine):
+        client = machine.client
+        subscribe = partial(client.subscribe, self.random.choice([1, 3]))
+        self.random.choice([client.get, client.get, subscribe, client.unsubscribe])()
+
+    def settle(self, machine):
+        if unsettled := machine.client.unsettled:
+            how = self.random.choice([ACKNOWLEDGE, ACKNOWLEDGE, RETURN, FAIL])
+            machine.client.settle(how, self.random.randrange(len(unsettled)))
+
+    # Faults of nodes and links
+
+    def crash(self, machine):
+        machine.crash()
+        machine.is_refusing = self.random.random() < 0.5
         if self.random.random() < 0.5:
-            self.world.etcd.expire(node.disk)
+            self.world.etcd.expire(machine.id)
 
-    def wipe(self, node):
-        self.world.wipe(node)
+    def pause(self, machine):
+        machine.pause()
 
-    def restore(self, node):
-        node.restore()
+    def snap(self, machine):
+        if machine.sockets:
+            self.random.choice(machine.sockets).snap(self.random)
 
-    def promote(self, node):
-        node.promote()
+    def partition(self, machine):
+        self.world.partitions.add(frozenset([machine, self._any_machine()]))
+        if self.random.random() < 0.5:
+            self.snap(machine)
 
-    def put_back(self, node):
-        if node.store.earlier:
-            node.put_back(self.random.choice(node.store.earlier))
+    def suspect(self, machine):
+        """A firewall makes a running node look dead."""
+        machine.is_refusing = True
+        for sock in machine.sockets:
+            sock.snap(self.random)
 
-    def restore_etcd(self, _):
-        """Most often to a late revision, which only some nodes can tell."""
-        snapshots = [each for each in self.world.etcd.history if each.placement]
-        if snapshots:
-            self.world.lose_etcd(self.random.choice(snapshots[-self.random.choice([5, 15, 999]) :]))
-
-    def empty_etcd(self, _):
-        self.world.lose_etcd()
-
-    def ail(self, node):
-        node.store.state = self.random.choice([SLOW, HUNG])
-
-    def heal(self, node):
-        node.store.state = WELL
-
-    def pause(self, node):
-        node.is_paused = True
+    # Faults of etcd
 
     def expire(self, _):
-        self.world.etcd.expire(self.random.choice(list(self.world.every_node)))
+        self.world.etcd.expire(self._any_machine().id)
 
-    def depose(self, node):
-        """The leader's lease ends, and one node learns of it at once."""
-        self.world.etcd.expire((self.world.placement or node.placement).leader)
-        self.world.catch_up(node)
+    def depose(self, _):
+        """The leader's lease ends, and it is the last to learn of that."""
+        for machine in self.world.leaders():
+            machine.etcd.is_late = True
+            self.world.etcd.expire(machine.id)
 
-    def suspect(self, node):
-        others = [
-            each for each in self.world.nodes if each is not node and each.disk in node.view.live
-        ]
-        node.suspect(self.random.choice([None, *others]))
+    def delay_etcd(self, machine):
+        machine.etcd.is_late = True
 
-    def snap(self, node):
-        if node.links:
-            self.random.choice(list(node.links.values())).snap(self.random)
-
-    def time_out(self, _):
+    def lose_request(self, _):
         if self.world.etcd.requests:
             self.world.etcd.requests.pop()
 
-    def wait(self, node):
-        for _ in range(self.random.randint(1, STALL_TICKS + 2)):
-            node.tick()
+    def restore_etcd(self, _):
+        """Most often to a late revision, which only some nodes can tell."""
+        history = self.world.etcd.history
+        snapshots = [each for each in history if each.revision >= self._first_revision]
+        if snapshots and all(machine.has_joined for machine in self.world.machines):
+            self.world.lose_etcd(self.random.choice(snapshots[-self.random.choice([5, 15, 999]) :]))
 
-    def drain(self, node):
-        node.take_lease(not node.me.is_draining)
+    def empty_etcd(self, _):
+        if all(machine.has_joined for machine in self.world.machines):
+            self.world.lose_etcd()
 
-    def change_policy(self, _):
-        if not self.world.is_quorum:
-            self.world.rule = self.random.choice(_POLICIES)
+    # Faults of disks
+
+    def ail(self, machine):
+        machine.disk_state = self.random.choice([SLOW, HUNG])
+
+    def fail_reads(self, machine):
+        machine.read_error_share = self.random.choice([0.3, 1])
+
+    def heal(self, machine):
+        machine.disk_state, machine.read_error_share = WELL, 0
+
+    def damage(self, machine):
+        if not any(each.damaged for each in self.world.machines):
+            self.world.ledger.counts["damaged_pages"] += machine.damage()
+
+    def wipe(self, machine):
+        if machine.has_joined and len(self._wiped) < 2:
+            self._wiped.append(machine)
+            self.world.wipe(machine)
+
+    def back_up(self, machine):
+        if machine.is_ready():
+            machine.back_up()
+
+    def restore(self, machine):
+        self.put_back(machine, has_stamp=False)
+
+    def put_back(self, machine, has_stamp=True):
+        if machine.backups:
+            machine.put_back(self.random.choice(machine.backups[-2:]), has_stamp)
+
+    # An operator
+
+    def promote(self, machine):
+        if machine.is_ready():
+            self.world.promote(machine)
+
+    def drain(self, machine):
+        if machine.is_ready():
+            cluster = machine.node.cluster
+            is_draining = not cluster.members.me.is_draining
+            machine.node.operate(partial(cluster.maintenance.set_draining, is_draining))
+
+    def change_policy(self, machine):
+        if machine.is_ready() and not self.world.is_quorum:
+            self.world.set_policy(machine, self.random.choice(_POLICIES))
 
     # The end
 
-    def _calm(self):
-        """Every node runs and reaches every other. Disks stay as they are."""
+    def _keep_all_running(self):
+        """Say whether all are ready, but for those that wait for a hung disk."""
         world = self.world
-        for _ in range(2):  # the first time may only get as far as a rebuild
-            for disk in world.every_node:
-                world.etcd.expire(disk)
-            for node in world.nodes:
-                node.is_paused, node.gone = False, None
-                node.take_lease() if node.is_up else node.start()
-            world.link_all()
-            world.run()
-        world.run(2)
-        if any(node.promote() for node in world.running() if not self._leaders()):
-            world.run(2)
+        for machine in world.machines:
+            self._mend(machine)
+        for wiped in self._wiped if world.etcd.entry("rebuild/wanted") else []:
+            world.forget(wiped)
+        return not world.etcd.entry("rebuild/wanted") and all(
+            machine.disk_state == HUNG
+            or (machine.is_ready() and machine.node.cluster.members.trouble is None)
+            for machine in world.machines
+        )
 
-    def _leaders(self):
-        return [node for node in self.world.nodes if node.leader]
-
-    def _confirms(self):
+    async def _calm(self):
+        """Every node runs and reaches every other. Slow and hung disks stay so."""
         world = self.world
-        messages = [world.publish(node) for node in self._leaders()]
-        world.flow()
-        return not world.ledger.owed.isdisjoint(messages)
+        for machine in world.machines:
+            machine.read_error_share = 0
+        self._keep_all_running()
+        await world.run(4)
+        await world.run_until(self._keep_all_running, "a node doesn't start")
+        for machine in world.running():
+            machine.client.close()
+            if machine.node.cluster.members.me.is_draining:
+                self.drain(machine)
 
-    def _check_hung_disks_are_left_out(self):
-        world, rule = self.world, self.world.rule
-        allowed = [node for node in world.nodes if node.name in (rule.names or [node.name])]
-        working = [node for node in allowed if node.store.state != HUNG]
-        is_any_hung = any(node.store.state == HUNG for node in world.nodes)
-        if is_any_hung and self._leaders() and rule.copies > 1 and len(working) >= rule.min_copies:
-            world.run(3 * STALL_TICKS)
-            require(self._confirms(), "no convergence: it waits for a hung disk")
-        for node in world.nodes:
-            node.store.state = WELL
+    def _confirms(self, machines):
+        """Publish on these, and give the question whether each has had a confirm."""
+        published = {machine: set() for machine in machines}
 
-    def _check_convergence(self):
-        """Return whether the queue has outlived its faults."""
-        world, rule = self.world, self.world.rule
-        world.run(2 * STALL_TICKS)
-        if world.placement is None:  # etcd was emptied, and every disk that knew of it wiped
+        def has_confirmed():
+            waiting = [it for it in machines if not published[it] & self.world.ledger.confirmed]
+            for machine in waiting:
+                published[machine].add(machine.client.publish())
+            return not waiting
+
+        return has_confirmed
+
+    async def _check_hung_disks_are_left_out(self):
+        world = self.world
+        working = [machine for machine in world.machines if machine.disk_state != HUNG]
+        if working != world.machines and world.ledger.is_ordinary and world.is_durable:
+            await world.run(2)
+            rule = world.leaders()[0].queue.rule() if world.leaders() else None
+            if rule and rule.copies > 1:
+                fit = [each for each in working if each.name in (rule.names or [each.name])]
+                if len(fit) >= rule.min_copies:
+                    await world.run_until(self._confirms(fit[:1]), "it waits for a hung disk")
+        for machine in world.machines:
+            machine.disk_state = WELL
+
+    def _is_lost(self):
+        """Whether the faults have left nothing of the queue."""
+        world = self.world
+        if not world.is_durable:
+            return not any(machine.queue for machine in world.machines)
+        return not world.in_sync() and not any(machine.copy for machine in world.machines)
+
+    def _intact(self, machine):
+        """What it holds, less the messages that are damaged anywhere."""
+        damaged = set().union(*(each.damaged for each in self.world.machines))
+        return {place: it for place, it in machine.held().items() if it not in damaged}
+
+    def _has_converged(self):
+        world = self.world
+        if not self._keep_all_running():
             return False
-        in_sync, leaders = world.placement.in_sync, self._leaders()
-        copies = [node for node in world.nodes if node.disk in in_sync]
-        if not any(
-            in_sync[n.disk] >= (n.me.sound_since if world.is_durable else n.me.incarnation)
-            for n in copies
-        ):
-            require(not world.is_durable or not copies, "no convergence: it stays down")
-            require(not leaders, "a stale copy leads")
+        if self._is_lost():
+            return True
+        if not world.leaders() and not world.ledger.is_ordinary:
+            any(world.promote(machine) for machine in world.machines)
+        if len(world.leaders()) != 1:
             return False
-        require(len(leaders) == 1, f"no convergence: {len(leaders)} leaders")
-        require(self._confirms(), "no convergence: it confirms nothing")
-        require(leaders[0].leader.is_at_rest(), "no convergence: it is never at rest")
-        count = len(rule.names or world.nodes[: rule.copies])
-        require(len(in_sync) == len(copies) == count, f"no convergence: {in_sync} for {rule}")
-        world.ledger.check()
-        self._drain(leaders[0], copies)
-        return True
+        [leader], in_sync = world.leaders(), world.in_sync()
+        rule = leader.queue.rule()
+        wanted_count = len(rule.names or world.machines[: rule.copies])
+        return (
+            leader.leader.machine.is_at_rest()
+            and len(in_sync) == len(world.placement.in_sync) == wanted_count
+            and all(each.name in (rule.names or [each.name]) for each in in_sync)
+            and all(self._intact(each) == self._intact(leader) for each in in_sync)
+            and not any(each.held() for each in world.machines if each not in in_sync)
+        )
 
-    def _drain(self, leader, copies):
-        """A consumer takes all that the leader has."""
-        world, before = self.world, {node: node.store.copy for node in self.world.nodes}
-        for seq in before[leader]:
-            leader.settle(seq)
-        world.ledger.check_all_delivered()
-        world.run()
-        for node, held in before.items():
-            is_equal = held == (before[leader] if node in copies else {}) and not node.store.copy
-            require(is_equal, f"no convergence: the copy on {node.disk} differs")
+    async def _check_convergence(self):
+        world = self.world
+        await world.run_until(self._has_converged, "the copies don't come to agree", 200)
+        for machine in world.machines:
+            machine.check_store()
+        if self._is_lost():
+            return
+        await world.run_until(self._confirms(world.machines), "it confirms nothing")
+        client = self._any_machine().client
+
+        def is_drained():
+            client.subscribe()
+            while client.unsettled:
+                client.settle()
+            for machine in world.machines:
+                if machine.client is not client:
+                    machine.client.close()  # the answer to a get can come this late
+            return self._has_converged() and all(
+                machine.numbers() <= machine.known_damage() for machine in world.leaders()
+            )
+
+        await world.run_until(is_drained, "a consumer can't empty the queue", 200)
+        for machine in world.machines:
+            machine.check_store()
+        world.ledger.counts["survived"] += 1
+        world.ledger.counts["rebuilt"] += world.etcd.entry("base/") is not None

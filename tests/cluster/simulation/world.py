@@ -1,149 +1,211 @@
-"""A cluster with one queue, whose every step the caller chooses."""
+"""A cluster with one queue, whose every step the caller chooses.
 
-import itertools
+Time stands still between ticks. Bytes cross a link and writes reach a disk only in `flow`, or when
+a machine is told so. etcd answers at once, unless it is stalled or a machine's way to it is late.
+"""
+
+from contextlib import suppress
+from functools import partial
 from random import Random
 
-from cluster.simulation.etcd import EMPTY, Etcd
-from cluster.simulation.ledger import Ledger, require
-from cluster.simulation.node import Node
-from cluster.simulation.parts import Link
+import trio
+import trio.testing
+from cluster.simulation.edges import simulated_edges
+from cluster.simulation.etcd import EMPTY, EtcdServer
+from cluster.simulation.ledger import Broken, Ledger, require
+from cluster.simulation.machine import Machine
 
-from amqp_server.cluster import placement
-from amqp_server.cluster.recovery import cluster_state
-from amqp_server.cluster.replication import replication
+from amqp_server.broker.definitions import QueueDefinition
+from amqp_server.broker.policies import Policy
+from amqp_server.cluster.queues.roles import TICKS_PER_S
+from amqp_server.cluster.recovery.cluster_state import placement_in
+from amqp_server.wire.errors import AmqpError
+from amqp_server.wire.tables import Table
 
-RULES = placement, replication, cluster_state
-QUORUM = placement.copy_rule(True, {}, {})
+QUORUM = "quorum"  # in place of a policy
+_MAX_ROUNDS = 1000
+# A message that is returned waits in another backlog, and so gets other sequence numbers.
+_RETRIES = {"x-delayed-retry-type": "returned", "x-delayed-retry-min": 300}
+_RETRIES |= {"x-delayed-retry-max": 600}
 
 
 def mirrored(mode, parameter=None):
-    return placement.copy_rule(False, {}, {"ha-mode": mode, "ha-params": parameter})
+    if mode is None:
+        return {"ha-sync-mode": "automatic"}
+    return {"ha-mode": mode} | ({} if parameter is None else {"ha-params": parameter})
 
 
 class World:
-    """The queue is declared on node a. `rules` stand in for the modules in `RULES`."""
+    """The queue is declared on machine a."""
 
-    def __init__(self, rule, size=3, is_durable=True, seed=0, rules=RULES):
-        self.rule, self.is_quorum, self.is_durable = rule, rule == QUORUM, is_durable
-        self.placing, self.replication, state_rules = rules
-        self.random, self.queue_id = Random(seed), str(seed)
-        self.etcd, self.ledger = Etcd(state_rules), Ledger(self)
-        self.promotions = []  # that were proposed
-        self.rebuilds = 0
-        self.every_node = {}  # by disk, the wiped ones too
-        self.nodes = [self._new_node(name) for name in "abcde"[:size]]
-        for node in self.nodes:
-            node.start()
-        usable = [node.me for node in self.nodes]
-        wanted = ["a", *placement.wanted_disks(rule, self.queue_id, "a", [], usable)]
-        in_sync = {disk: self.every_node[disk].me.incarnation for disk in wanted}
-        self.etcd.declare(placement.Placement(0, 0, "a", in_sync))
-        for one, other in itertools.combinations(self.nodes, 2):
-            one.links[other.disk] = other.links[one.disk] = Link(one, other)
-        for node in self.nodes:
-            self.catch_up(node)
-            while node.can_sync():
-                node.store.sync_one()
-            del node.store.earlier[:-1]
+    def __init__(self, policy, size=3, is_durable=True, seed=0):
+        self.is_quorum, self.is_durable = policy == QUORUM, is_durable
+        self.seed, self.random = seed, Random(f"world {seed}")
+        self.ledger = Ledger(self)
+        self.etcd = EtcdServer(self.random, self.ledger.on_etcd_change)
+        self.partitions = set()  # the pairs of machines between which nothing moves
+        self.machines = [Machine(self, name) for name in "abcde"[:size]]
+        self.queue_id = self.nursery = self._home = None
+        self._first_policy, self._clock = policy, trio.testing.MockClock()
 
-    def _new_node(self, name):
-        disk = name if name not in self.every_node else f"{name}{len(self.every_node)}"
-        self.every_node[disk] = Node(self, name, disk)
-        return self.every_node[disk]
+    def play(self, story):
+        """Start the cluster, and then await `story()`. An error of any task is raised bare."""
+        with simulated_edges(self.seed, self._refuses):
+            try:
+                trio.run(self._play, story, clock=self._clock)
+            except BaseExceptionGroup as error:
+                while isinstance(error, BaseExceptionGroup):
+                    error = error.exceptions[0]
+                error.add_note(f"with seed {self.seed}")
+                raise error from None
+
+    async def _play(self, story):
+        async with trio.open_nursery() as self.nursery:
+            try:
+                await self._found()
+                await story()
+            finally:
+                for machine in self.machines:
+                    machine.shut_down()
+
+    async def _found(self):
+        first = self.machines[0]
+        for machine in self.machines:
+            machine.start()
+            await self.run_until(machine.is_ready, "a node doesn't start")
+
+        def declare():
+            vhost, kind = first.node.broker.vhosts["/"], QUORUM if self.is_quorum else "classic"
+            arguments = Table.of(_RETRIES)
+            definition = QueueDefinition("/", "queue", kind, self.is_durable, False, arguments)
+            vhost.add_queue(queue := first.node.broker.make_queue(vhost, definition))
+            self.queue_id, self._home = queue.id, queue.home
+
+        if not self.is_quorum:
+            self.set_policy(first, self._first_policy)
+            await self.flow()
+        first.node.operate(lambda: first.node.change(declare))
+        await self.run_until(lambda: all(each.queue for each in self.machines), "no queue")
+        await self.run()
+
+    async def _refuses(self, member):
+        return self.machine_named(member.host).is_refusing
+
+    # What there is
+
+    def machine_named(self, name):
+        return next(machine for machine in self.machines if machine.name == name)
+
+    def running(self):
+        return [machine for machine in self.machines if machine.node and not machine.is_paused]
+
+    def leaders(self):
+        return [machine for machine in self.machines if machine.leader]
 
     @property
     def placement(self):
-        return self.etcd.now.placement
+        """As etcd has it."""
+        entry = self.etcd.entry(f"placements/{self.queue_id}")
+        return placement_in(entry) if entry else self._home
 
-    def running(self):
-        return [node for node in self.nodes if node.is_up and not node.is_paused]
+    def in_sync(self):
+        return [machine for machine in self.machines if machine.id in self.placement.in_sync]
 
-    def publish(self, node, is_persistent=True, size_bytes=1):
-        message = self.ledger.new_message(node, is_persistent and self.is_durable)
-        node.publish(message, size_bytes)
-        return message
+    # What an operator does
 
-    def wipe(self, node):
-        """Return the node that comes back under its name."""
-        node.crash()
-        at = self.nodes.index(node)
-        self.nodes[at] = self._new_node(node.name)
-        self.ledger.on_disk_harmed(node, node.store.synced, is_noticed=True)
-        return self.nodes[at]
+    def set_policy(self, machine, definition):
+        node, policy = machine.node, Policy("mirrors", "queue", definition)
+        node.operate(lambda: node.change(lambda: node.broker.vhosts["/"].set_policy(policy)))
+
+    def promote(self, machine):
+        """Say whether the queue is down there, with a copy to promote."""
+        maintenance = machine.node.cluster.maintenance
+        if is_possible := bool(maintenance.queues_to_promote()):
+            self.ledger.promoted.add(machine.id)
+            machine.node.operate(maintenance.promote)
+        return is_possible
+
+    def forget(self, wiped):
+        """Tell a rebuild not to wait for that machine's directory."""
+        name = f"{wiped.name}~{wiped.id[:6]}"
+        for machine in self.running():
+            for each in name, wiped.name:
+                rebuild = machine.node.cluster.rebuild
+                with suppress(AmqpError):
+                    if rebuild.disks_to_forget(each) == {wiped.id}:
+                        machine.node.operate(partial(rebuild.forget, each))
+
+    # Faults that concern more than one machine
+
+    def wipe(self, machine):
+        """Return the machine that comes back under its name."""
+        machine.crash()
+        at = self.machines.index(machine)
+        self.machines[at] = Machine(self, machine.name)
+        self.ledger.on_disk_harmed(machine, is_noticed=True)
+        return self.machines[at]
 
     def lose_etcd(self, snapshot=EMPTY):
-        self.etcd.go_back(snapshot)
         self.ledger.on_etcd_loss()
+        self.etcd.go_back(snapshot)
 
-    def rebuild(self):
-        """If every member has noticed and reported. The operator forgets the wiped ones."""
-        members = [node for node in self.nodes if node.store.now.backup is not EMPTY]
-        has_all = members and all(node.is_frozen and not node.is_paused for node in members)
-        if self.etcd.is_rebuild_wanted and has_all:
-            self.rebuilds += 1
-            backups = [node.store.now.backup for node in members]
-            running = [node.me for node in members if node.is_up]
-            self.etcd.rebuild(backups, running, [node.disk for node in self.nodes])
-            for node in self.nodes:
-                if node.is_frozen and not node.is_up:
-                    node.start()
+    # Progress
 
-    def link(self, one, other):
-        link = Link(one, other)
-        for node, peer in (one, other), (other, one):
-            if peer.disk in node.links:
-                node.lose_link(peer.disk)
-            node.links[peer.disk] = link
-            node.review()
+    async def react(self):
+        """Run tasks and turns until each waits for a link, a disk, etcd or the clock."""
+        for _ in range(_MAX_ROUNDS):
+            if trio.lowlevel.current_statistics().tasks_runnable:
+                await trio.testing.wait_all_tasks_blocked()
+            busy = [machine for machine in self.running() if machine.node.has_work()]
+            if not busy:
+                return self.ledger.check()
+            for machine in busy:
+                machine.turn()
+        raise Broken("no convergence: a node never comes to rest")
 
-    def link_all(self):
-        for one, other in itertools.combinations(self.running(), 2):
-            if other.disk not in one.links or one.links[other.disk].is_broken:
-                self.link(one, other)
+    async def flow(self, machines=None):
+        """Deliver and sync until nothing moves. No time passes."""
+        for _ in range(_MAX_ROUNDS):
+            await self.react()
+            is_quiet = True
+            for machine in self.running():
+                if machines is None or machine in machines:
+                    arrivals, can_sync = machine.arrivals(), machine.can_sync()
+                    if can_sync:
+                        machine.sync()
+                    if arrivals or can_sync:
+                        machine.receive(arrivals)
+                        is_quiet = False
+            if is_quiet:
+                return
+        raise Broken("no convergence: the nodes never stop talking")
 
-    def catch_up(self, node):
-        node.see()
+    async def tick(self):
+        self._clock.jump(1 / TICKS_PER_S)
+        self.etcd.tick()
+        await trio.testing.wait_all_tasks_blocked()
+        for machine in self.running():
+            machine.turn()
+        await self.react()
 
-    def swap(self, at=0):
-        """Let a request reach etcd."""
-        before, request = self.placement, self.etcd.requests.pop(at)
-        self.etcd.swap(*request)
-        if self.ledger.has_forked:
-            return
-        if self.placement.epoch != before.epoch:
-            self.ledger.on_new_epoch(before, request[-1] in self.promotions)
-        leader, in_sync = self.placement.leader, self.placement.in_sync
-        if in_sync[leader] != before.in_sync.get(leader):
-            self.ledger.on_restarted_leader(in_sync[leader])
+    def let_etcd_through(self, machines=None):
+        """Answer the late requests of these machines, and show them all that has happened."""
+        connections = [machine.etcd for machine in machines or self.machines]
+        for request in [each for each in self.etcd.requests if each.connection in connections]:
+            self.etcd.answer(request)
+        for connection in connections:
+            connection.allow_events(self.etcd.now.revision)
 
-    def arrivals(self, node):
-        """The peers that it has something to receive from."""
-        links = node.links.items()
-        return [disk for disk, link in links if link.inboxes[node.disk] or link.is_broken]
-
-    def flow(self, nodes=None):
-        """Deliver and sync until nothing moves. No time passes, and etcd takes no part."""
-        nodes = self.running() if nodes is None else nodes
-        rounds = itertools.count()
-        while busy := [node for node in nodes if node.can_sync() or self.arrivals(node)]:
-            require(next(rounds) < 1000, "no convergence: the nodes never stop talking")
-            for node in busy:
-                for disk in self.arrivals(node):
-                    node.receive(disk)
-                if node.can_sync():
-                    node.store.sync_one()
-            self.ledger.check()
-
-    def run(self, ticks=1, has_etcd=True):
+    async def run(self, ticks=1):
+        await self.flow()
         for _ in range(ticks):
-            self.flow()
-            while has_etcd and self.etcd.requests:
-                self.swap()
-                self.ledger.check()
-            for node in self.running():
-                if has_etcd and node.is_behind_etcd():
-                    self.catch_up(node)
-                node.tick()
-            if has_etcd:
-                self.rebuild()
-        self.flow()
+            await self.tick()
+            await self.flow()
+
+    async def run_until(self, condition, complaint, ticks=120):
+        await self.flow()
+        for _ in range(ticks):
+            if condition():
+                return
+            await self.run()
+        require(condition(), f"no convergence: {complaint}")

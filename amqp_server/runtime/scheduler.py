@@ -28,6 +28,9 @@ class Job:
     def run(self) -> None:
         raise NotImplementedError
 
+    def on_sync_overdue(self) -> None:
+        """It waits in `after_sync`, and the disk hangs. It still runs if that ends."""
+
 
 def _raise(error: Exception) -> None:
     raise error
@@ -134,6 +137,10 @@ class Scheduler:
         else:
             self.journal.hurry(position)
             self._after_sync.setdefault(position, []).append(job)
+
+    def note_overdue_syncs(self) -> None:
+        for job in dict.fromkeys([job for jobs in self._after_sync.values() for job in jobs]):
+            job.on_sync_overdue()
 
     def note_syncs(self) -> None:
         while self._synced < self.journal.synced:

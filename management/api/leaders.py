@@ -41,6 +41,11 @@ def cluster_queues(call: Call) -> list[Queue]:
     return [queue for queue in queues if queue.vhost in vhosts]
 
 
+def count_without_quorum(call: Call) -> int:
+    """The quorum queues and delayed exchanges that can't confirm for lack of copies."""
+    return sum(cast("ClusterQueue", queue).lacks_quorum() for queue in cluster_queues(call))
+
+
 def is_led_here(queue: Queue) -> bool:
     return queue.local is not None
 
@@ -104,6 +109,9 @@ def copies_view(node: Node, queue: Queue) -> Json:
         view |= {"state": "down", "reason": it.failover.trouble, "copies_missing": wanted}
     elif it.failover.leader is None:
         view |= {"state": "unreachable", "reason": f"its leader {leader} does not answer"}
+    elif it.lacks_quorum():
+        reason = f"a confirm needs {it.rule().min_copies} copies, and too few are in sync"
+        view |= {"state": "minority", "reason": reason}
     if it.failover.leader is None:
         return view | {"slave_nodes": [], "synchronised_slave_nodes": []}
     sessions = it.failover.leader.machine.sessions

@@ -78,6 +78,8 @@ def fail_if_down(overview: Item, down: int) -> None:
     if down:
         verb = "is" if down == 1 else "are"
         raise Failure(f"{counted(down, 'queue')} {verb} down", Exit.ALARM)
+    if count := overview.get("cluster", {}).get("queues_without_quorum"):
+        raise Failure(f"{counted(count, 'queue')} can't confirm for lack of copies", Exit.ALARM)
 
 
 @click.command()

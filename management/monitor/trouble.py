@@ -106,6 +106,12 @@ def _lacking(queue: Record) -> Iterator[Trouble]:
         if "cluster promote" in queue.text("reason"):
             advice = "Start all nodes, and promote the one whose copy is the most recent."
         yield _about(queue, "down", f"is down: {queue.text('reason')}", advice, severe=True)
+    elif queue.raw("state") == "minority":
+        sentence, advice = (
+            f"can't confirm: {queue.text('reason')}",
+            "Start the nodes that are down.",
+        )
+        yield _about(queue, "no quorum", sentence, advice, severe=True)
     elif missing := queue.number("copies_missing"):
         wanted = queue.number("copies_wanted")
         advice = "Start the nodes that are down, or add one."

@@ -103,6 +103,12 @@ class Receipts(Job):
         last.count += 1
         last.size_bytes += size_bytes
 
+    def on_sync_overdue(self) -> None:
+        for burst in self._bursts:
+            if burst.position > self._journal.synced:
+                burst.verdict |= FAILED
+        self._schedule()
+
     def _schedule(self) -> None:
         self._scheduler.soon(self)
 

@@ -30,7 +30,11 @@ class DiskHealth:
         self._slow_ticks = 0
         self._failing_read_ticks = 0
         self._quiet_ticks = 0
+        self._hung_ticks = 0
         self._stuck_ticks: dict[ClientConnection, int] = {}
+
+    def is_hung(self) -> bool:
+        return self.state == HUNG
 
     def tick(self) -> None:
         journal = self._journal
@@ -49,6 +53,9 @@ class DiskHealth:
             self._set(SLOW, "this node's disk takes over a second to sync")
         if self.state != WELL and not (self._sync_ticks or journal.records.size_bytes):
             journal.cut()  # an empty batch, since an idle disk would look well
+        self._hung_ticks = self._hung_ticks + 1 if self._sync_ticks >= _HUNG_TICKS else 0
+        if self._hung_ticks and self._hung_ticks % _STUCK_TICKS == 0:
+            self._broker.scheduler.note_overdue_syncs()  # which nacks the publishes that wait
 
     def _time_syncs(self) -> None:
         journal = self._journal

@@ -14,7 +14,7 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.types import QUEUE_TYPES
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED, FINAL, Receipt
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.cluster.placement import CopyRule, Placement, copies_wanted, copy_rule
+from amqp_server.cluster.placement import HUNG, CopyRule, Placement, copies_wanted, copy_rule
 from amqp_server.cluster.queues.failover import Failover
 from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.replication.copies import Copy
@@ -63,6 +63,15 @@ class ClusterQueue(Queue):
 
     def copies_wanted(self) -> int:
         return copies_wanted(self.rule(), self._roles.members.known)
+
+    def lacks_quorum(self) -> bool:
+        """Whether it needs several copies to confirm, and too few of its in-sync ones can write."""
+        if not self.type.is_replicated:
+            return False
+        needed, live = self.rule().min_copies, self._roles.members.live
+        here = self.placement.in_sync.keys() & self._roles.present(self).keys()
+        able = [disk for disk in here if disk in live and live[disk].disk_state != HUNG]
+        return needed > 1 and len(able) < needed
 
     def make_leader(self, copy: Copy) -> LeaderQueue:
         return LeaderQueue(self._roles, self, copy)

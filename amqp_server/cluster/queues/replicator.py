@@ -21,7 +21,7 @@ from amqp_server.cluster.replication.copies import (
 )
 from amqp_server.cluster.replication.differences import CopyDifferences
 from amqp_server.cluster.replication.replication import Differences, Leader, Records, Surroundings
-from amqp_server.runtime.future import Future
+from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.scheduler import Job
 
 if TYPE_CHECKING:
@@ -31,6 +31,20 @@ if TYPE_CHECKING:
 log: Final = logging.getLogger(__name__)
 
 PATIENCE_TICKS: Final = 48  # for a commit, before its publishes are nacked
+
+
+class _OwnSync(Job):
+    """A wait for this node's disk alone, which fails if that hangs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.future = Future()
+
+    def run(self) -> None:
+        self.future.resolve(ACCEPTED)
+
+    def on_sync_overdue(self) -> None:
+        self.future.resolve(FAILED)
 
 
 class Replicator(Job):
@@ -106,11 +120,20 @@ class Replicator(Job):
     def safe(self) -> Future:
         """`ACCEPTED` once every copy has all changes so far, or else `FAILED`."""
         if not self.is_recording:
-            return self.queue.vhost.catalog.all_synced(ACCEPTED)
+            return self._synced_here()
         if self._forming is None:
             self._forming = Future()
             self.queue.scheduler.soon(self)
         return self._forming
+
+    def _synced_here(self) -> Future:
+        scheduler = self.queue.scheduler
+        position = scheduler.journal.position()
+        if position <= scheduler.journal.synced:
+            return resolved(ACCEPTED)
+        sync = _OwnSync()
+        scheduler.after_sync(position, sync)
+        return sync.future
 
     def run(self) -> None:
         """Send what this turn has changed."""

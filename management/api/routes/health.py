@@ -6,12 +6,15 @@ from starlette.responses import Response
 
 from amqp_server.management.api.call import Call, Routes, find
 from amqp_server.management.api.errors import CUT_OFF
+from amqp_server.management.api.leaders import count_without_quorum
 from amqp_server.management.api.peers import cluster_of
 from amqp_server.management.api.responses import json_response
 from amqp_server.management.api.routes.overview import listener_view
 from amqp_server.management.api.stored_messages import read_error, storage_trouble
 from amqp_server.management.api.views import node_name
 from amqp_server.management.definitions.fields import Fields
+
+Trouble = tuple[str, str, str | None]  # a node's name, a resource, and what is wrong, if anything
 
 routes = Routes()
 
@@ -24,8 +27,7 @@ def _verdict(failure: str | None, **details: object) -> Response:
     return json_response({"status": "ok", **details})
 
 
-def _troubles(call: Call) -> Iterator[tuple[str, str, str | None]]:
-    """Each as a node's name, a resource, and what is wrong with that, if anything."""
+def _troubles(call: Call) -> Iterator[Trouble]:
     cluster, me = cluster_of(call), node_name(call.node)
     for key, reason in call.broker.alarms.reasons.items():
         resource, _, disk = key.partition(" on ")  # another node's is `RESOURCE on DISK`
@@ -39,9 +41,9 @@ def _troubles(call: Call) -> Iterator[tuple[str, str, str | None]]:
                 yield member.name, "disk speed", f"the disk of {member.name} is slow or failing"
 
 
-def _alarm_verdict(call: Call, only_node: str | None) -> Response:
+def _alarm_verdict(call: Call, only_node: str | None, *more: Trouble) -> Response:
     raised, reasons = [], []
-    for node, resource, reason in _troubles(call):
+    for node, resource, reason in [*_troubles(call), *more]:
         if reason and only_node in (None, node):
             raised.append({"node": node, "resource": resource})
             reasons.append(reason)
@@ -50,7 +52,10 @@ def _alarm_verdict(call: Call, only_node: str | None) -> Response:
 
 @routes.get("health/checks/alarms")
 def alarms(call: Call) -> Response:
-    return _alarm_verdict(call, None)
+    """A lack of copies is no node's own fault, so the checks of one node leave it out."""
+    count = count_without_quorum(call)
+    reason = f"too few copies to confirm, in {count} of the queues" if count else None
+    return _alarm_verdict(call, None, (node_name(call.node), "quorum", reason))
 
 
 @routes.get("health/checks/local-alarms", "healthchecks/node")
@@ -60,8 +65,10 @@ def local_alarms(call: Call) -> Response:
 
 @routes.get("health/checks/storage")
 def storage(call: Call) -> Response:
-    """Whether this node has messages that are damaged, or that it can't read now."""
-    return _verdict(storage_trouble(call.broker))
+    """Whether this node has messages that are damaged, or a disk that is slow or failing."""
+    cluster = cluster_of(call)
+    disk_trouble = None if cluster is None else cluster.disk_health.trouble
+    return _verdict(storage_trouble(call.broker) or disk_trouble)
 
 
 @routes.get("healthchecks/node/{node}")
@@ -93,6 +100,8 @@ def virtual_hosts(call: Call) -> Response:
 @routes.get("health/checks/is-in-service", "health/checks/ready-to-serve-clients")
 def in_service(call: Call) -> Response:
     cluster = cluster_of(call)
+    if cluster is not None and cluster.disk_health.is_hung():
+        return _verdict(cluster.disk_health.trouble)
     is_drained = cluster is not None and cluster.members.me.is_draining
     return _verdict(_why_not_serving(call) or ("the node is drained" if is_drained else None))
 

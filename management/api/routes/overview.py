@@ -14,6 +14,7 @@ from amqp_server.management.api.call import MONITORING, Call, Routes, find
 from amqp_server.management.api.leaders import (
     cluster_queues,
     copies_view,
+    count_without_quorum,
     delayed_backlogs,
     is_led_here,
 )
@@ -138,6 +139,8 @@ async def overview(call: Call) -> Json:
     if cluster := cluster_of(call):
         short = sum(share["short"] for share in shares)
         view["cluster"] = {"queues_down": count_down(call), "queues_short_of_copies": short}
+        if count := count_without_quorum(call):
+            view["cluster"]["queues_without_quorum"] = count
         if cluster.members.loss is not None:
             view["cluster"]["etcd_loss"] = cluster.members.loss
     return view

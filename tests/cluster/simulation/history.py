@@ -26,6 +26,7 @@ _PROGRESS = {"receive": 20, "sync": 12, "answer": 4, "watch": 4, "tick": 4, "men
 _PROGRESS |= {"publish": 14, "consume": 5, "settle": 6, "race": 6, "run_well": 4}
 _FAULTS = ["crash", "pause", "expire", "depose", "snap", "partition", "suspect", "delay_etcd"]
 _FAULTS += ["lose_request", "drain", "change_policy", "ail", "fail_reads", "heal", "checkpoint"]
+_FAULTS += ["restart", "cut_off_newcomer"]
 # Each history has the faults of one of these too, which lose data and are rarer.
 _DISK_LOSSES = {"wipe": 0.2, "back_up": 2, "restore": 0.4, "put_back": 0.6, "promote": 2}
 _ETCD_LOSSES = {"restore_etcd": 0.5, "empty_etcd": 0.1}
@@ -51,11 +52,15 @@ class History:
         self._first_revision = world.etcd.now.revision
         weights = {step: it * random.choice([0.3, 1, 1, 2]) for step, it in _PROGRESS.items()}
         weights |= {step: random.choice([0, 0, 0.3, 1, 2]) for step in _FAULTS}
+        weights["cut_off_newcomer"] *= 5  # it seldom finds one
         weights["wait"] = random.choice([0, 0.3, 1])
         for step, share in random.choice(_LOSSES).items():
             weights[step] = share * random.choice([0.3, 1, 2])
+        is_etcd_slow = random.random() < 0.4
         for step in random.choices(list(weights), weights.values(), k=_STEPS):
             running = world.running()
+            for machine in running if is_etcd_slow else []:
+                machine.etcd.is_late = machine.is_ready()
             result = getattr(self, step)(random.choice(running)) if running else self.mend(None)
             if isawaitable(result):
                 await result
@@ -92,14 +97,15 @@ class History:
             self.sync(machine)
 
     def run_well(self, _):
+        self.world.let_etcd_through()
         return self.world.run()
 
     def tick(self, _):
         return self.world.tick()
 
-    async def wait(self, _):
+    async def wait(self, machine):
         for _ in range(self.random.randint(1, STALL_TICKS + 2)):
-            await self.random.choice([self.world.tick, self.world.run])()
+            await self.random.choice([self.tick, self.run_well])(machine)
 
     def answer(self, _):
         if self.world.etcd.requests:
@@ -148,6 +154,10 @@ class History:
         if self.random.random() < 0.5:
             self.world.etcd.expire(machine.id)
 
+    def restart(self, machine):
+        machine.crash()
+        self._mend(machine)
+
     def pause(self, machine):
         machine.pause()
 
@@ -159,6 +169,14 @@ class History:
         self.world.partitions.add(frozenset([machine, self._any_machine()]))
         if self.random.random() < 0.5:
             self.snap(machine)
+
+    def cut_off_newcomer(self, _):
+        """The link breaks to a mirror that is about to join the in-sync set."""
+        for machine in self.world.leaders():
+            sessions, in_sync = machine.leader.machine.sessions, machine.queue.placement.in_sync
+            for sock in machine.sockets:
+                if sock.other_machine.id in sessions.keys() - in_sync.keys():
+                    sock.snap(self.random)
 
     def suspect(self, machine):
         """A firewall makes a running node look dead."""

@@ -31,7 +31,7 @@ def simulated_edges(seed, refuses):
         "httpx.AsyncClient": lambda verify, **_: verify,  # a node's `EtcdConnection` comes as that
         "amqp_server.runtime.halt.halt": _raise,
         "amqp_server.cluster.node.Cluster": SimulatedCluster,
-        "amqp_server.cluster.node.refuse_clashes": lambda *_: None,  # it has a Trio run of its own
+        "amqp_server.cluster.node.check_before_writing": lambda *_: None,  # it calls trio.run
         "amqp_server.cluster.membership.failure_detector._refuses": refuses,
     }
     with ExitStack() as stack:

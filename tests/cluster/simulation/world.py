@@ -132,7 +132,7 @@ class World:
             for each in name, wiped.name:
                 rebuild = machine.node.cluster.rebuild
                 with suppress(AmqpError):
-                    if rebuild.disks_to_forget(each) == {wiped.id}:
+                    if rebuild.disk_to_forget(each) == wiped.id:
                         machine.node.operate(partial(rebuild.forget, each))
 
     # Faults that concern more than one machine

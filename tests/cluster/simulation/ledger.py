@@ -38,7 +38,7 @@ class Ledger:
         self.promoted = set()  # the directories that an operator has tried to promote
         self._world = world
         self._bodies, self._persistent = [], set()
-        self._excused, self._gone, self._delivered = set(), set(), set()
+        self._excused, self._gone, self._unflagged = set(), set(), set()
         self._numbers = {}  # by role and sequence number
         self._removed = set()  # the places whose removal is safe, since the last power loss
         self._new_confirms = set()
@@ -68,9 +68,9 @@ class Ledger:
     def on_delivered(self, body, is_flagged):
         number = number_of(body)
         require(self._bodies[number : number + 1] == [body], "a message was changed or invented")
-        is_repeat = number in self._delivered and self.is_ordinary
-        require(is_flagged or not is_repeat, f"message {number} came again without its flag")
-        self._delivered.add(number)
+        if self.is_ordinary and not is_flagged:  # a repeat can overtake the first on a slow link
+            require(number not in self._unflagged, f"message {number} came again without its flag")
+            self._unflagged.add(number)
         self.counts["deliveries"] += 1
         return number
 

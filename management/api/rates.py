@@ -106,8 +106,9 @@ class Rates:
     def _things(self) -> Iterator[Measured]:
         for vhost in list(self.node.broker.vhosts.values()):
             yield vhost
-            yield from list(vhost.exchanges.values())
-            yield from list(vhost.queues.values())
+            # By name, so that a garbage collection during a sample frees the deleted ones.
+            yield from filter(None, map(vhost.exchanges.get, list(vhost.exchanges)))
+            yield from filter(None, map(vhost.queues.get, list(vhost.queues)))
         for connection in self.node.connections():
             yield connection
             yield from connection.open_channels()

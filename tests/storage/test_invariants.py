@@ -125,7 +125,8 @@ def test_a_missing_backlog_and_one_without_an_owner_are_found_and_mended(broker,
     assert "backlog 1 has 2 messages, and no owner" in report
     data("repair", broker.data_dir)
     assert count(connect(broker.start()), "dead") == 0
-    assert drain_bodies(connect(broker, "lost+found"), "recovered-1") == [b"stays"]
+    # With its queue unknown, a due time may be the end of a delay, so that message stays too.
+    assert drain_bodies(connect(broker, "lost+found"), "recovered-1") == [b"stays"] * 2
 
 
 def test_a_repair_says_what_it_cannot_mend(broker):

@@ -52,7 +52,7 @@ def drain(broker):
     return {
         name: [
             Found((message := delivery.hand_over()).body, message.header, delivery.redelivered)
-            for delivery in iter(queues[name].get, None)
+            for delivery in iter(queues[name].local.next_delivery, None)
         ]
         for name in sorted(queues, key=lambda name: name not in DEAD_LETTERS)
     }

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
-from amqp_server.cluster.definitions.log import read_definitions
 from amqp_server.cluster.definitions.standalone_import import StandaloneImport
 from amqp_server.cluster.etcd.client import Etcd, EtcdError
+from amqp_server.cluster.etcd.definition_log import read_definitions
 from amqp_server.cluster.etcd.view import RETRY_S, EtcdView
 from amqp_server.cluster.membership.members import member_of
 from amqp_server.cluster.options import ClusterOptions

@@ -16,9 +16,11 @@ from amqp_server.cluster.definitions.catalog import ClusterCatalog
 from amqp_server.cluster.definitions.cleanup import Cleanup
 from amqp_server.cluster.definitions.follower import Follower
 from amqp_server.cluster.definitions.freshness import Freshness
-from amqp_server.cluster.definitions.log import DefinitionLog
 from amqp_server.cluster.dispatch import Dispatch
+from amqp_server.cluster.etcd.backup import EtcdBackup
 from amqp_server.cluster.etcd.client import Etcd
+from amqp_server.cluster.etcd.cluster_state import ClusterState, queue_keys
+from amqp_server.cluster.etcd.definition_log import DefinitionLog
 from amqp_server.cluster.etcd.view import EtcdView
 from amqp_server.cluster.links.messages import ASK, DIRECT_REPLY, LINKS, STATUS
 from amqp_server.cluster.links.peers import Peer, Peers
@@ -31,8 +33,6 @@ from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.placement import HUNG, Member
 from amqp_server.cluster.queues.other_nodes import ClusterNodes
 from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
-from amqp_server.cluster.recovery.cluster_state import ClusterState, queue_keys
-from amqp_server.cluster.recovery.etcd_backup import EtcdBackup
 from amqp_server.cluster.recovery.lost_and_found import LostAndFound
 from amqp_server.cluster.recovery.rebuild import Rebuild
 from amqp_server.cluster.replication.proposals import Proposals

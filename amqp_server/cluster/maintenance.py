@@ -10,12 +10,12 @@ import trio
 
 from amqp_server.broker.salvage import LOST_AND_FOUND
 from amqp_server.cluster import placement as placing
-from amqp_server.cluster.definitions.tombstones import NO_MESSAGE
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.etcd.view import RETRY_S
 from amqp_server.cluster.membership.members import stopped_disk
 from amqp_server.cluster.queues.delay_queue import DelayQueue
 from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.cluster.replication.tombstones import NO_MESSAGE
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode, precondition_failed
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from amqp_server.broker.definitions import QueueDefinition
-from amqp_server.cluster.definitions.log import includes, version_of
+from amqp_server.cluster.etcd.cluster_state import ClusterState, homes_of, merge, merged_key
+from amqp_server.cluster.etcd.definition_log import includes, version_of
 from amqp_server.cluster.queues.queue import shared_form
-from amqp_server.cluster.recovery.cluster_state import ClusterState, homes_of, merge, merged_key
 
 NODES = "abcd"
 ORDERS, BILLS, USER = ("queue", "/", "orders"), ("queue", "/", "bills"), ("user", "ann")

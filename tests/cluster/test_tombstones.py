@@ -3,14 +3,14 @@
 import msgpack
 from storage.simulation.disk import SimulatedDisk
 
-from amqp_server.cluster.definitions.tombstones import (
+from amqp_server.cluster.replication.copies import MESSAGES, PUT, Copy
+from amqp_server.cluster.replication.seen import MAX_SPANS
+from amqp_server.cluster.replication.tombstones import (
     EVERY_MESSAGE,
     NO_MESSAGE,
     Tombstones,
     known_to,
 )
-from amqp_server.cluster.replication.copies import MESSAGES, PUT, Copy
-from amqp_server.cluster.replication.seen import MAX_SPANS
 from amqp_server.persistence.message import NEVER
 from amqp_server.persistence.recovery import open_store
 

@@ -21,8 +21,8 @@ import trio
 
 from amqp_server.broker.catalog import Catalog
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED
-from amqp_server.cluster.definitions.log import Changes, new_token
 from amqp_server.cluster.etcd.client import EtcdError
+from amqp_server.cluster.etcd.definition_log import Changes, new_token
 from amqp_server.cluster.etcd.view import RETRY_S
 from amqp_server.cluster.queues.delay_queue import delayed_key
 from amqp_server.exchanges.registry import DELAYED

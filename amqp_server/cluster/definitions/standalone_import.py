@@ -11,10 +11,10 @@ import msgpack
 from amqp_server.broker.auth.users import GUEST
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, QueueStorage
 from amqp_server.broker.restore import INITIALISED, RESTORERS
+from amqp_server.cluster.etcd.backup import KIND
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.delay_queue import delayed_key
 from amqp_server.cluster.queues.queue import shared_form
-from amqp_server.cluster.recovery.etcd_backup import KIND
 from amqp_server.persistence.store import Store
 from amqp_server.server.node import CLUSTER_KEY
 from amqp_server.server.settings import StartupError

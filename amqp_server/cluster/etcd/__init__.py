@@ -1,1 +1,1 @@
-"""A client for etcd, and this node's copy of the cluster's keys."""
+"""A client for etcd, the cluster's keys in it, and this node's view and backup of them."""

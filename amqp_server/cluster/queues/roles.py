@@ -18,13 +18,7 @@ from amqp_server.broker.definitions import QueueDefinition, describe
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster import placement as placing
-from amqp_server.cluster.definitions.tombstones import (
-    EVERY_MESSAGE,
-    NO_MESSAGE,
-    SeenSpans,
-    Tombstones,
-    known_to,
-)
+from amqp_server.cluster.etcd.cluster_state import QUEUE_KINDS, heir_of
 from amqp_server.cluster.links.messages import PLACEMENT
 from amqp_server.cluster.links.peers import Peer, Peers
 from amqp_server.cluster.placement import HUNG, SLOW, WELL, Member, Placement, Suspect
@@ -33,9 +27,15 @@ from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.queues.mirrors import Mirrors
 from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.remote_queue import RemoteQueue
-from amqp_server.cluster.recovery.cluster_state import QUEUE_KINDS, heir_of
 from amqp_server.cluster.replication.copies import Copy
 from amqp_server.cluster.replication.replication import Surroundings
+from amqp_server.cluster.replication.tombstones import (
+    EVERY_MESSAGE,
+    NO_MESSAGE,
+    SeenSpans,
+    Tombstones,
+    known_to,
+)
 from amqp_server.runtime.scheduler import Callback, Timer
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ from amqp_server.broker.broker import Broker
 from amqp_server.broker.definitions import QueueDefinition, describe
 from amqp_server.broker.queues.types import DEFAULT_TYPE
 from amqp_server.broker.salvage import LOST_AND_FOUND
-from amqp_server.cluster.definitions.tombstones import SeenSpans
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.roles import Roles
 from amqp_server.cluster.replication.copies import MESSAGES, PURGE, WAITING, Copy, held_slots
 from amqp_server.cluster.replication.seen import Seen
+from amqp_server.cluster.replication.tombstones import SeenSpans
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import DamagedData, Unreadable
 from amqp_server.runtime.future import resolved

@@ -21,13 +21,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgpack
 import trio
 
-from amqp_server.cluster.definitions.log import new_token, read_definitions, writes_for
+from amqp_server.cluster.etcd.backup import FOLDERS
 from amqp_server.cluster.etcd.client import PER_REQUEST, QUICK_S, Entry, EtcdError, Json, in_parts
+from amqp_server.cluster.etcd.cluster_state import ClusterState, is_continued_by, merge
+from amqp_server.cluster.etcd.definition_log import new_token, read_definitions, writes_for
 from amqp_server.cluster.etcd.view import BASE_KEY, REBUILD_KEY, RETRY_S, Folders
 from amqp_server.cluster.membership.members import display_names, members_in, stopped_disk
 from amqp_server.cluster.placement import Member
-from amqp_server.cluster.recovery.cluster_state import ClusterState, is_continued_by, merge
-from amqp_server.cluster.recovery.etcd_backup import FOLDERS
 from amqp_server.server.settings import StartupError
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ import msgpack
 import trio
 
 from amqp_server.cluster.etcd.client import PER_REQUEST, Etcd, EtcdError, Json
+from amqp_server.cluster.etcd.cluster_state import placement_in
 from amqp_server.cluster.etcd.view import RETRY_S, EtcdView
 from amqp_server.cluster.membership.members import Membership
 from amqp_server.cluster.placement import Placement
-from amqp_server.cluster.recovery.cluster_state import placement_in
 
 
 class Proposals:

@@ -17,8 +17,8 @@ from cluster.simulation.machine import Machine
 
 from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.broker.policies import Policy
+from amqp_server.cluster.etcd.cluster_state import placement_in
 from amqp_server.cluster.queues.roles import TICKS_PER_S
-from amqp_server.cluster.recovery.cluster_state import placement_in
 from amqp_server.wire.errors import AmqpError
 from amqp_server.wire.tables import Table
 

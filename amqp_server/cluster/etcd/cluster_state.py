@@ -13,8 +13,8 @@ import msgpack
 
 from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.broker.queues.types import QUEUE_TYPES
-from amqp_server.cluster.definitions.log import includes, version_of
 from amqp_server.cluster.etcd.client import Entry
+from amqp_server.cluster.etcd.definition_log import includes, version_of
 from amqp_server.cluster.placement import Placement, copy_rule
 from amqp_server.exchanges.registry import DELAYED
 

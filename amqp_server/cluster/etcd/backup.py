@@ -12,10 +12,10 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_64_intdigest
 
-from amqp_server.cluster.definitions.log import DefinitionLog, version_of
 from amqp_server.cluster.etcd.client import Entry
+from amqp_server.cluster.etcd.cluster_state import ClusterState
+from amqp_server.cluster.etcd.definition_log import DefinitionLog, version_of
 from amqp_server.cluster.etcd.view import EtcdView
-from amqp_server.cluster.recovery.cluster_state import ClusterState
 from amqp_server.persistence.store import Store
 
 KIND = "etcd"

@@ -24,6 +24,7 @@ from amqp_server.wire.tables import Table
 
 QUORUM = "quorum"  # in place of a policy
 _MAX_ROUNDS = 1000
+_ROUNDS_PER_TICK = 200
 # A message that is returned waits in another backlog, and so gets other sequence numbers.
 _RETRIES = {"x-delayed-retry-type": "returned", "x-delayed-retry-min": 300}
 _RETRIES |= {"x-delayed-retry-max": 600}
@@ -164,9 +165,13 @@ class World:
         raise Broken("no convergence: a node never comes to rest")
 
     async def flow(self, machines=None):
-        """Deliver and sync until nothing moves. No time passes."""
-        for _ in range(_MAX_ROUNDS):
-            await self.react()
+        """Deliver and sync until nothing moves. No time passes, unless that takes very long.
+
+        Two nodes whose disks have just turned slow pass a queue to and fro until one renews its
+        lease, and so tells the other.
+        """
+        for count in range(1, _MAX_ROUNDS):
+            await (self.react() if count % _ROUNDS_PER_TICK else self.tick())
             is_quiet = True
             for machine in self.running():
                 if machines is None or machine in machines:

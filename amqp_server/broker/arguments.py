@@ -9,6 +9,7 @@ from amqp_server.wire.properties import MAX_TTL_MS
 # Says what is wrong with a value, or None.
 Check = Callable[[object], str | None]
 
+APPLY_TO = ("all", "exchanges", "queues", "classic_queues", "quorum_queues", "streams")
 RETRY_TYPE = "x-delayed-retry-type"
 _MAX_COUNT = (1 << 63) - 1
 
@@ -74,6 +75,9 @@ ARGUMENTS = {
     "x-queue-master-locator": Argument(_LOCATOR, is_checked=False),
     "x-queue-leader-locator": Argument(_LOCATOR),
 }
+
+# The arguments by which a queue drops messages. Where definitions are in doubt, it does without.
+LIMITS = {"x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes", "x-delivery-limit"}
 
 # RabbitMQ acts on these, so ignoring them would mislead.
 _UNSUPPORTED = {

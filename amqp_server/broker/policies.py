@@ -6,14 +6,20 @@ from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from amqp_server.broker.arguments import ARGUMENTS, Check, one_of, short_text, whole_number
+from amqp_server.broker.arguments import (
+    APPLY_TO,
+    ARGUMENTS,
+    LIMITS,
+    Check,
+    one_of,
+    short_text,
+    whole_number,
+)
 from amqp_server.broker.patterns.matching import is_found
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire.errors import precondition_failed
 
 log = limited_log(__name__)
-
-APPLY_TO = ("all", "exchanges", "queues", "classic_queues", "quorum_queues", "streams")
 
 _KEYS: dict[str, Check] = {
     name.removeprefix("x-"): argument.check
@@ -27,7 +33,6 @@ _KEYS: dict[str, Check] = {
 }
 _DEAD_LETTER_KEY = "dead-letter-routing-key"
 _GROUP_SIZE = "target-group-size"
-_LIMITS = ("message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit")
 
 
 def _check_mirrors(definition: dict[str, object]) -> str | None:
@@ -123,5 +128,5 @@ def _safest_of(candidates: list[Policy]) -> Policy:
     elif "overflow" in merged:
         del merged["overflow"]
     stand_in = copy.copy(candidates[0])
-    stand_in.definition = {key: value for key, value in merged.items() if key not in _LIMITS}
+    stand_in.definition = {key: value for key, value in merged.items() if f"x-{key}" not in LIMITS}
     return stand_in

@@ -10,6 +10,11 @@ A protocol subclasses `ClientConnection`, `ClientChannel` and `ClientConsumer`, 
 
 FINISHING means that the client has asked to close, and CLOSING that we have. If both ask at once,
 the later request counts. `abort` leads from anywhere to CLOSED. Only this module sets `state`.
+
+A protocol must also:
+- call `open` within the handshake's time, at once if it has no login;
+- hold each publish while `broker.alarms.is_raised`, and call `flow.block`;
+- set `flow.stored_position` after a publish that is `STORED`, so that a slow disk slows the client.
 """
 
 # Compiled with mypyc.

@@ -2,6 +2,7 @@
 
 import click
 
+from amqp_server.broker.arguments import APPLY_TO
 from amqp_server.management.cli import options
 from amqp_server.management.cli.api import with_api
 from amqp_server.management.cli.options import call, delete_each, fetch, located
@@ -126,7 +127,7 @@ options.add_list_command(policy, "policies", _POLICY_COLUMNS, "Show policies.")
 @options.vhost_option
 @click.option(
     "--apply-to",
-    type=click.Choice(["all", "queues", "exchanges", "classic_queues", "quorum_queues"]),
+    type=click.Choice(APPLY_TO),
     default="all",
     show_default=True,
 )

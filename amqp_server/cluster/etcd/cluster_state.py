@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from amqp_server.broker.arguments import LIMITS
 from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.broker.queues.types import QUEUE_TYPES
 from amqp_server.cluster.etcd.client import Entry
@@ -23,7 +24,6 @@ _IN_A_VHOST = ("policy", "exchange", "queue", "delays", "binding", "client")
 # In a merge of two histories, one's deletion of these stands. The rest may hold messages.
 _DELETABLE = ("user", "policy", "binding", "client")
 _BUILT_IN = "amq."
-_LIMITS = {"x-expires", "x-message-ttl", "x-max-length", "x-max-length-bytes"}
 
 
 class ClusterState(NamedTuple):
@@ -166,7 +166,7 @@ def _safety(key: bytes, state: ClusterState) -> tuple[int, ...]:
         stored["owner"] is None,
         copy_rule(QUEUE_TYPES[queue.type].is_replicated, arguments, {}).copies,
         not queue.auto_delete,
-        -len(_LIMITS.intersection(arguments)),
+        -len(LIMITS.intersection(arguments)),
     )
 
 

@@ -1,4 +1,4 @@
-"""The shipped cluster in seeded histories. HISTORIES=1000 makes it the long run."""
+"""The shipped cluster in seeded histories. HISTORIES=500 makes it the long run."""
 
 import logging
 import os

@@ -13,6 +13,8 @@ from amqp_server.wire.tables import NO_ARGUMENTS, Table
 
 Stored = dict[str, Any]
 
+LOST_AND_FOUND = "lost+found"  # the virtual host for messages whose queue is unknown or gone
+
 
 def describe(kind: str, name: str, vhost: str) -> str:
     """As RabbitMQ names things in its errors."""
@@ -77,6 +79,10 @@ class QueueDefinition(NamedTuple):
 
     def key(self) -> list[object]:
         return ["queue", self.vhost, self.name]
+
+    def is_recovered(self) -> bool:
+        """Whether the broker made it, for messages that must not expire before someone looks."""
+        return self.vhost == LOST_AND_FOUND and not self.creator
 
     def encode(self) -> Stored:
         return _fields(self)

@@ -113,7 +113,7 @@ def _copies(definition: dict[str, object]) -> float:
 
 
 def _safest_of(candidates: list[Policy]) -> Policy:
-    """A stand-in for the first, which loses no message or mirror whichever of them is right."""
+    """Merge the policies that may apply, choosing the values that lose no message or mirror."""
     definitions = [policy.definition for policy in candidates]
     merged = dict(ChainMap(max(definitions, key=_copies), *definitions))
     dead_lettering = next((each for each in definitions if "dead-letter-exchange" in each), None)

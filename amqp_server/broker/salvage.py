@@ -8,7 +8,7 @@ from typing import Any
 
 from amqp_server.broker.auth.users import FULL_ACCESS
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.definitions import QueueDefinition, QueueStorage
+from amqp_server.broker.definitions import LOST_AND_FOUND, QueueDefinition, QueueStorage
 from amqp_server.broker.queues.types import DEFAULT_TYPE
 from amqp_server.broker.restore import restore_steps
 from amqp_server.broker.vhost import open_queue
@@ -19,7 +19,6 @@ from amqp_server.persistence.message import NEVER
 from amqp_server.persistence.store import Store
 from amqp_server.wire.errors import ChannelError
 
-LOST_AND_FOUND = "lost+found"
 _BACKLOG_FIELDS = ("backlog", "outbox", "waiting")  # of a definition
 _OF_A_CLUSTER = ("copy", "delayed")
 _IN_A_VHOST = ("policy", "exchange", "queue", "binding")

@@ -51,7 +51,7 @@ class Stalls:
         self._stalls[backlog.id].waiters[callback] = None
 
     def readable(self, backlog: Backlog) -> Future:
-        """The same for a client. It gives True then, or False when its patience has run out."""
+        """For a client: gives True once a read is worth trying again, or False after a timeout."""
         future, waiters = Future(), self._stalls[backlog.id].waiters
         wake = partial(future.resolve, True)
         waiters[wake] = None

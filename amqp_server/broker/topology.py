@@ -17,7 +17,6 @@ from amqp_server.broker.declaring import (
     with_final_type,
 )
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition
-from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.exchange import make_router
@@ -138,11 +137,6 @@ def deletable_queue(session: Session, name: str) -> Queue | None:
     if queue is not None:
         session.check_lock(queue)
     return queue
-
-
-def delete_queue(session: Session, name: str, if_unused: bool, if_empty: bool) -> int:
-    queue = deletable_queue(session, name)
-    return 0 if queue is None else check_and_delete(queue, if_unused, if_empty)
 
 
 def require_binding_rights(session: Session, source: str, kind: str, name: str, key: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
-from amqp_server.broker.salvage import LOST_AND_FOUND
+from amqp_server.broker.definitions import LOST_AND_FOUND
 from amqp_server.cluster import placement as placing
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.etcd.view import RETRY_S

@@ -171,7 +171,7 @@ def promotion(placement: Placement, me: Member) -> Placement:
 
 
 def may_lead(placement: Placement, member: Member, durable: bool) -> bool:
-    """A leader that has restarted must win again, unless there is no one it could lose to."""
+    """After a restart, a leader must be chosen again, unless it has the only in-sync copy."""
     if placement.leader != member.disk:
         return False
     since = placement.in_sync[member.disk]
@@ -191,7 +191,7 @@ def evidently_gone(
 
 
 def present(placement: Placement, live: dict[str, int], gone: Suspect | None) -> dict[str, int]:
-    """Those with a lease, less the one that is gone, unless it has since been seen to lead."""
+    """The nodes with a lease, without the suspected one, unless that has led since."""
     if gone is None or (placement.leader == gone.disk and placement.revision > gone.revision):
         return live
     return {disk: incarnation for disk, incarnation in live.items() if disk != gone.disk}

@@ -98,7 +98,7 @@ class ClientConnection:
         return {}
 
     def ignorable_bytes(self) -> int:
-        """So much input can only be a heartbeat, and may lie unread until the next tick."""
+        """How many waiting bytes could only be a heartbeat, and need no read before the tick."""
         return 0
 
     # The socket's side

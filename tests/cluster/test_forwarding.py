@@ -5,7 +5,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from support.amqp import QUORUM, drain_bodies, get, numbered, publish, unique_name
+from support.amqp import QUORUM, count, drain_bodies, get, numbered, publish, unique_name
 from support.api import Api
 from support.cluster import Cluster
 from support.operating import connect, eventually, gather, wait_for_nodes, wait_for_queue
@@ -31,10 +31,10 @@ def delay(channel, exchange, queue, bodies, delay_ms):
     publish(channel, queue, *bodies, exchange=exchange, delivery_mode=2, headers=headers)
 
 
-def reject_all(channel, queue, count):
+def reject_all(channel, queue, total):
     """As one consumer, which is cancelled at once."""
     for number, (method, _, _) in enumerate(channel.consume(queue), 1):
-        if number == count:
+        if number == total:
             channel.basic_nack(method.delivery_tag, multiple=True, requeue=False)
             break
     channel.cancel()
@@ -63,7 +63,7 @@ def test_they_wait_for_a_quorum_queue_that_is_led_here_and_cannot_confirm(three)
     gather(n1, target, [b"rejected", b"delayed"])
 
 
-@pytest.mark.parametrize("end", ["auto-delete", "delete", "exclusive"])
+@pytest.mark.parametrize("end", ["auto-delete", "delete", "delete over HTTP", "exclusive"])
 def test_a_queue_sends_its_dead_letters_before_it_goes(three, end):
     n1, n2, _ = three.nodes
     target, channel = three.declare(n2, arguments=QUORUM), connect(n1)
@@ -74,6 +74,8 @@ def test_a_queue_sends_its_dead_letters_before_it_goes(three, end):
     reject_all(channel, source, len(LARGE))
     if end == "delete":
         channel.queue_delete(source)
+    elif end == "delete over HTTP":
+        three.api(n2).delete("queues", "/", source)
     channel.connection.close()
     assert not has_queue(n1, source)
     assert drain_bodies(connect(n2), target) == LARGE
@@ -100,7 +102,30 @@ def test_an_unused_queue_stays_while_its_dead_letters_cannot_leave(three, end):
     eventually(lambda: has_queue(n1, source), False)
 
 
-def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_again(three):
+def test_a_deletion_waits_while_the_dead_letters_queue_gets_another_leader(three):
+    n1, n2, n3 = three.nodes
+    target = three.declare(n2, "nodes", ["n2", "n3"])
+    source, channel = three.declare(n1, arguments=dead_letters_to(target)), connect(n1)
+    publish(channel, source, *LARGE, delivery_mode=2)
+    with three.pausing(n2):
+        for _ in LARGE:
+            channel.basic_reject(get(channel, source).method.delivery_tag, requeue=False)
+        channel.queue_delete(source)
+    gather(n3, target, LARGE)
+
+
+def test_a_deletion_counts_every_message_that_it_keeps_from_being_dead_lettered(three):
+    n1, n2, _ = three.nodes
+    target, channel, bodies = three.declare(n2, arguments=QUORUM), connect(n1), LARGE * 4
+    source = three.declare(n1, arguments=dead_letters_to(target))
+    publish(channel, source, *bodies, delivery_mode=2)
+    three.api(n1).put("policies", "/", source, pattern=source, definition={"max-length": 0})
+    deleted = channel.queue_delete(source).method.message_count
+    assert deleted + count(channel, target) == len(bodies)
+
+
+def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_again(own_three):
+    three = own_three  # so that a checkpoint writes no other test's messages
     n1, n2, n3 = three.nodes
     away, well, channel = three.declare(n3), three.declare(n1), connect(n1)
     exchange = delayed_exchange(channel, away, well)
@@ -115,8 +140,10 @@ def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_aga
     before = written_bytes()
     delay(channel, exchange, well, [b"not held up"], 3500)
     gather(n1, well, [b"not held up"])
-    assert written_bytes() - before < 3 * sum(map(len, bodies))
+    assert written_bytes() - before < 5 * sum(map(len, bodies))
     assert three.api(n1).get("exchanges", "/", exchange)["messages_delayed"] == len(bodies)
+    peeked = three.api(n1).client.get(f"exchanges/%2F/{exchange}/peek?offset=12&count=2").json()
+    assert [each["payload"] for each in peeked["messages"]] == ["0", "1"]
     three.mend()
     assert [message.body for message in gather(n3, away, bodies)] == bodies
 

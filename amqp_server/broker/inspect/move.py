@@ -101,8 +101,9 @@ class Move:
                 return
 
     def _is_wanted(self, message: Message) -> bool:
-        if message.due_ms < self._source.queue.scheduler.now_ms:  # its expiry is on its way
-            return False
+        queue = self._source.queue
+        if message.due_ms < queue.scheduler.now_ms and not queue.definition.is_recovered():
+            return False  # its expiry is on its way
         if not self._wanted:
             return True
         headers = Properties(message.header).get("headers")

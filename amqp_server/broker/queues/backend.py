@@ -139,8 +139,8 @@ class LocalBackend(Backend):
     def is_mirrored(self) -> bool:
         return False
 
-    def flush_dead_letters(self) -> Future:
-        """Ready once they have reached their next queues, or can't for the time being."""
+    def flush_dead_letters(self, is_patient: bool = True) -> Future:
+        """See `Outbox.flush`."""
         return resolved()
 
     def on_settings_changed(self) -> None:

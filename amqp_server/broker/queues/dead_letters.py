@@ -18,6 +18,9 @@ from amqp_server.persistence.message import Message
 class DeadLetters:
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
         self.outbox: Outbox | None = None
+        self.keeps_expired = queue.definition.is_recovered()
+        # While there is a pause, the expiry's timer and the length limit drop nothing.
+        self.pauses = int(self.keeps_expired)
         self._queue = queue
         self._backlog = backlog
 

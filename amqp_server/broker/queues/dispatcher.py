@@ -64,7 +64,7 @@ class Dispatcher(Job):
             message = backlog.read(seq)
             if message is None:
                 continue
-            if message.due_ms < scheduler.now_ms:
+            if message.due_ms < scheduler.now_ms and not self._dead_letters.keeps_expired:
                 self._dead_letters.drop_ready(seq, "expired")
                 if scheduler.has_moved_enough():
                     break

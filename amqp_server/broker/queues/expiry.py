@@ -37,7 +37,7 @@ class MessageExpiry:
         """Expire what is due, but stop at about `budget` messages."""
         backlog, scheduler = self._backlog, self._services.scheduler
         while backlog.due_ms <= scheduler.now_ms and budget > 0:
-            if self._is_stalled or scheduler.has_moved_enough():
+            if self._is_stalled or self._dead_letters.pauses or scheduler.has_moved_enough():
                 return
             budget -= 1
             try:
@@ -56,7 +56,7 @@ class MessageExpiry:
     def _on_timer(self) -> None:
         scheduler = self._services.scheduler
         self.sweep(scheduler.chore_budget())
-        if not self._is_stalled:
+        if not (self._is_stalled or self._dead_letters.pauses):
             self._timer.set(max(self._backlog.due_ms, scheduler.next_chore_ms()))
         self._dispatcher.offer()
 
@@ -84,15 +84,21 @@ class QueueExpiry:
         """It is unused, but couldn't be deleted yet."""
         self._timer.set_by(self._queue.scheduler.now_ms + RETRY_MS)
 
+    def _due_ms(self) -> int:
+        return self._renewed_ms + self._queue.settings.expires_ms
+
+    def is_over(self) -> bool:
+        """Whether the queue should be deleted now."""
+        if self._queue.consumers.all:
+            return False
+        is_due = not self.waiting_gets and self._due_ms() <= self._queue.scheduler.now_ms
+        return self.is_deserted or is_due
+
     def _on_timer(self) -> None:
-        queue = self._queue
-        if queue.consumers.all or self.waiting_gets:
-            return
-        due_ms = self._renewed_ms + queue.settings.expires_ms
-        if self.is_deserted or due_ms <= queue.scheduler.now_ms:
+        if self.is_over():
             self._on_expired()
-        elif queue.settings.expires_ms != UNLIMITED:
-            self._timer.set(due_ms)
+        elif self._queue.scheduler.now_ms < self._due_ms() < UNLIMITED:
+            self._timer.set(self._due_ms())
 
     def stop(self) -> None:
         self._timer.stop()

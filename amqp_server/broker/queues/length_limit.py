@@ -36,7 +36,11 @@ class LengthLimit:
     def trim(self, budget: int) -> None:
         """Drop from the head: up to `budget` messages now, and the rest in later turns."""
         self.must_trim = False
-        if self._settings.overflow != "drop-head" or self._timer.is_stopped:
+        if (
+            self._settings.overflow != "drop-head"
+            or self._timer.is_stopped
+            or self._dead_letters.pauses
+        ):
             return
         while self._backlog.ready and self.is_exceeded(0, 0):
             if not budget or self._services.scheduler.has_moved_enough():

@@ -243,7 +243,7 @@ class LocalQueue(LocalBackend):
         backlog.set_returns(seq, notes.returns)
         if may_repeat:
             backlog.flag_redelivered(seq)
-        if due_ms <= self._services.scheduler.now_ms:
+        if due_ms <= self._services.scheduler.now_ms and not self._dead_letters.keeps_expired:
             self._dead_letters.drop_ready(seq, "expired")
         else:
             backlog.take(seq, len(message.body))  # only so as to flag it as redelivered
@@ -263,27 +263,41 @@ class LocalQueue(LocalBackend):
     def _after_purge(self, count: int) -> Future:
         return self._services.catalog.all_synced(count)
 
-    def flush_dead_letters(self) -> Future:
+    def flush_dead_letters(self, is_patient: bool = True) -> Future:
         outbox = self._dead_letters.outbox
-        return outbox.flush() if outbox is not None and outbox.count() else resolved()
+        return outbox.flush(is_patient) if outbox is not None and outbox.count() else resolved()
 
     def delete(self, if_unused: bool, if_empty: bool) -> Future:
         if not self.is_closed:
             self._expiry.sweep(CHORE_MESSAGES)
         action = partial(check_and_delete, self.queue, if_unused, if_empty)
-        return self.flush_dead_letters().then(lambda _: self._services.catalog.change(action))
+        return self._after_dead_letters(partial(self._services.catalog.change, action), True)
+
+    def _after_dead_letters(self, deletion: Callable[[], Future], is_patient: bool) -> Future:
+        """Let the outbox empty first. No message expires or overflows into it meanwhile."""
+        if self._dead_letters.outbox is None:
+            return deletion()
+        self._dead_letters.pauses += 1
+        future = self.flush_dead_letters(is_patient).then(lambda _: deletion())
+        future.when_ready(self._resume_dead_letters)
+        return future
+
+    def _resume_dead_letters(self) -> None:
+        self._dead_letters.pauses -= 1
+        self._expiry.watch()
+        self._limit.trim_soon()
 
     def _on_deserted(self) -> None:
         self._queue_expiry.is_deserted = True
         self._on_unused()
 
     def _on_unused(self) -> None:
-        tidy, flushed = self._services.catalog.tidy, self.flush_dead_letters()
-        self.queue.auto_deletion = flushed.then(lambda _: tidy(self._delete_if_unused))
+        deletion = partial(self._services.catalog.tidy, self._delete_if_unused)
+        self.queue.auto_deletion = self._after_dead_letters(deletion, False)
 
     def _delete_if_unused(self) -> None:
         """No client has asked for this, so it waits for as long as dead letters do."""
-        if self.is_closed or self.queue.consumers.all:
+        if self.is_closed or not self._queue_expiry.is_over():
             return
         if self.figures().dead_letters:
             self._queue_expiry.look_again_later()

@@ -9,6 +9,7 @@ way to another node can fail: one may repeat, but never vanishes.
 from __future__ import annotations
 
 from functools import partial
+from typing import Final
 
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
@@ -22,6 +23,8 @@ from amqp_server.wire.frames import join_address, routing_key_of
 from amqp_server.wire.properties import Summary
 from amqp_server.wire.tables import to_bytes
 
+_PATIENCE_MS: Final = 15_000  # long enough for a queue to get another leader
+
 
 class Outbox(Job):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
@@ -29,9 +32,10 @@ class Outbox(Job):
         self.backlog = backlog
         self._queue = queue
         self._paused_until_ms = 0
-        self._is_probing = False  # after a failure, one letter goes alone, so that few repeat
         self._sent = 0
-        self._flushes: list[tuple[int, Future]] = []  # each is ready when `_sent` gets that far
+        self._failing_since_ms = NEVER
+        self._has_no_place = False  # the first letter's queues are full, or there is none
+        self._flushes: list[tuple[int, bool, Future]] = []  # each waits for `_sent` to get so far
         self._timer = Timer(queue.scheduler, self.run)
         self._timer.set_after(0)
 
@@ -45,30 +49,34 @@ class Outbox(Job):
     def count(self) -> int:
         return self.backlog.ready + self.backlog.out - self.backlog.damaged
 
-    def flush(self) -> Future:
-        """Ready once the letters that are here now have arrived, or can't for the time being."""
+    def flush(self, is_patient: bool) -> Future:
+        """Ready once the letters that are here now have arrived, or can't for the time being.
+
+        With `is_patient`, it waits through a failover of the queue that they are for.
+        """
         future = Future()
-        self._flushes.append((self._sent + self.count(), future))
+        self._flushes.append((self._sent + self.count(), is_patient, future))
         self._queue.scheduler.soon(self)
         return future
 
     def run(self) -> None:
         self._send_some()
-        is_stuck = self._is_probing or self.backlog.read_error is not None or not self.count()
+        is_over = self._timer.is_stopped or self._has_no_place or not self.count()
+        failing_ms = self._queue.scheduler.now_ms - self._failing_since_ms
         flushes, self._flushes = self._flushes, []
-        for sent, future in flushes:
-            if is_stuck or self._timer.is_stopped or sent <= self._sent:
+        for sent, is_patient, future in flushes:
+            if is_over or sent <= self._sent or failing_ms >= (_PATIENCE_MS if is_patient else 0):
                 future.resolve()
             else:
-                self._flushes.append((sent, future))
+                self._flushes.append((sent, is_patient, future))
 
     def _send_some(self) -> None:
         backlog, scheduler = self.backlog, self._queue.scheduler
         for _ in range(scheduler.chore_budget()):
             if self._timer.is_stopped or not backlog.ready or not has_room_under_way(backlog):
                 return
-            if self._is_probing and backlog.out > backlog.damaged:
-                return
+            if self._failing_since_ms != NEVER and backlog.out > backlog.damaged:
+                return  # after a failure one letter goes alone, so that few repeat
             if scheduler.now_ms < self._paused_until_ms:
                 self._timer.set_by(self._paused_until_ms)
                 return
@@ -77,6 +85,7 @@ class Outbox(Job):
                 letter = backlog.read(seq)
             except Unreadable:
                 self._queue.context.services.stalls.when_readable(backlog, self.run)
+                self._pause()
                 return
             if letter is not None:
                 scheduler.chore_bytes += len(letter.body)
@@ -99,9 +108,10 @@ class Outbox(Job):
         queue, body_bytes = self._queue, len(letter.body)
         router = queue.context.dead_letter_router
         destinations = router.route(queue.name, letter)
-        if queue.settings.keeps_dead_letters and not (
+        self._has_no_place = queue.settings.keeps_dead_letters and not (
             destinations and all(each.make_room(letter) for each in destinations)
-        ):
+        )
+        if self._has_no_place:
             self._pause()
             return
         receipt = router.send(queue.name, letter, destinations, self.backlog.take(seq, body_bytes))
@@ -127,11 +137,13 @@ class Outbox(Job):
     def _on_arrived(self, seq: int, body_bytes: int) -> None:
         self.backlog.remove(seq, body_bytes, False)
         self._sent += 1
-        self._is_probing = False
+        self._failing_since_ms = NEVER
 
     def _pause(self) -> None:
-        self._is_probing = True
-        self._paused_until_ms = self._queue.scheduler.now_ms + RETRY_MS
+        now_ms = self._queue.scheduler.now_ms
+        self._failing_since_ms = min(self._failing_since_ms, now_ms)
+        self._paused_until_ms = now_ms + RETRY_MS
+        self._timer.set_by(self._paused_until_ms)
 
     def stop(self) -> None:
         self._timer.stop()

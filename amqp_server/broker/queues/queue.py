@@ -9,6 +9,7 @@ stays the same.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Final
 
 from amqp_server.broker.auth.caller import Caller
 from amqp_server.broker.counters import Counters
@@ -24,8 +25,11 @@ from amqp_server.broker.routing.receipts import Receipt
 from amqp_server.broker.services import Services
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
+from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire.errors import not_found
 from amqp_server.wire.properties import Summary
+
+log: Final = limited_log(__name__)
 
 
 class QueueContext:
@@ -128,6 +132,10 @@ class Queue(Destination):
 
     def on_deleted(self) -> None:
         """Its virtual host has let go of it. Drop the messages and cancel the consumers."""
+        if letters := self.figures().dead_letters:
+            log.warning(
+                "%s is deleted with %d dead letters that couldn't leave", self.describe(), letters
+            )
         self.is_deleted = True
         self._drop_messages()
         for consumer in list(self.consumers.all):

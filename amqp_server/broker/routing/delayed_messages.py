@@ -25,6 +25,7 @@ from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Timer
 
 _SENDER: Final = "(after its delay)"
+_MAX_BLOCKED: Final = 100_000  # with more, no other is released until some have left
 
 Route = tuple[Destination, ...]
 
@@ -44,6 +45,9 @@ class DelayedMessages(WaitingRoom):
         self._moving_timer = Timer(self.scheduler, self._move_lines)
 
     def has_room(self) -> bool:
+        return self._blocked < _MAX_BLOCKED and self._can_send()
+
+    def _can_send(self) -> bool:
         return has_room_under_way(self.backlog, self._blocked, self._blocked_bytes)
 
     def release(self, seq: int, message: Message, may_repeat: bool) -> None:
@@ -96,8 +100,15 @@ class DelayedMessages(WaitingRoom):
 
     def _on_arrived(self, route: Route, seq: int, message: Message) -> None:
         self.backlog.remove(seq, len(message.body), False)
-        if route in self._lines:
+        self._go_on(route)
+
+    def _go_on(self, route: Route) -> None:
+        """A line ends only once its last message is known to have arrived."""
+        if self._lines.get(route):
             self._moving[route] = True
+        else:
+            self._lines.pop(route, None)
+        self.watch()
 
     def _block(self, route: Route, seq: int, message: Message, may_repeat: bool) -> None:
         if may_repeat:
@@ -108,18 +119,18 @@ class DelayedMessages(WaitingRoom):
         self._retry_timer.set_by(self.scheduler.now_ms + RETRY_MS)
 
     def _retry(self) -> None:
-        self._moving = dict.fromkeys(self._lines, False) | self._moving
+        self._moving = {route: False for route, line in self._lines.items() if line} | self._moving
         self._move_lines()
         if self._lines:
             self._retry_timer.set_after(RETRY_MS)
 
     def _move_lines(self) -> None:
         for _ in range(self.scheduler.chore_budget()):
-            if not self._moving or not self.has_room():
+            if not self._moving or not self._can_send():
                 return
             route = next(iter(self._moving))
-            if not self._moving[route]:
-                del self._moving[route]
+            if self._moving.pop(route):
+                self._moving[route] = True  # behind the other lines
             self._send_first(route)
             if self.scheduler.has_moved_enough():
                 break
@@ -137,10 +148,10 @@ class DelayedMessages(WaitingRoom):
         self._blocked -= 1
         self._blocked_bytes -= body_bytes
         if not line:
-            del self._lines[route]
             self._moving.pop(route, None)
         if message is None:
             self.backlog.set_aside(seq, body_bytes)
+            self._go_on(route)
         else:
             self.scheduler.chore_bytes += body_bytes
             self._send(route, self._route(message), seq, message, self.backlog.may_repeat(seq))

@@ -104,7 +104,7 @@ class Routing:
         is_awaited: bool,
         past_limit: bool = False,
     ) -> Receipt:
-        """Hand a routed message to its destinations. Every publish goes through here.
+        """Hand a routed message to its destinations. Every routed publish goes through here.
 
         `is_awaited` says that someone will rely on the receipt. A node whose definitions may be
         out of date then sends nothing, because the route may have missed a queue. So may a route
@@ -123,7 +123,7 @@ class Routing:
     def forward(
         self, destinations: list[Destination], message: Message, may_repeat: bool, past_limit: bool
     ) -> Receipt:
-        """Publish what the broker holds, and can try again: to none while any would fail."""
+        """Publish a dead letter or a delayed message, or send it to none if any would fail."""
         if any(each.would_fail() for each in destinations):
             return NOT_SENT
         summary = Summary(message.header)

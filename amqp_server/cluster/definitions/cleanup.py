@@ -60,7 +60,7 @@ class Cleanup:
         return lost
 
     def _exchanges_without_delays(self) -> list[Exchange]:
-        """A single node has brought them, or an earlier release has declared them."""
+        """Those with no delay queue yet, having come from a single node or an older release."""
         cluster = self._cluster
         return [
             exchange
@@ -86,7 +86,7 @@ class Cleanup:
             cluster.roles.add_delays(cluster.broker.vhosts[exchange.vhost_name], exchange.name)
 
     def sessions_that_lose(self, keys: set[bytes]) -> set[Caller]:
-        """Those of this node's clients, if a change to these keys is a sweep of it.
+        """This node's clients that lose something, if these changes clean up after this node.
 
         Any client of a virtual host may have been using a queue that isn't exclusive.
         """

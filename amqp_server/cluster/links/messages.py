@@ -5,7 +5,7 @@ A link delivers in order or breaks. All that was agreed on a link ends with it.
 
 from typing import Final
 
-PROTOCOL_VERSION: Final = 3
+PROTOCOL_VERSION: Final = 4
 
 STATUS: Final = 1  # applied, seen, clock_ms, echo_ms, alarms
 ASK: Final = 2  # call, topic, payload

@@ -48,7 +48,7 @@ def _marked(member: Member) -> str:
 
 
 def stopped_disk(name: str, known: dict[str, Member], running: set[str]) -> str:
-    """That of the one node which listings call so. Raises `ChannelError` unless it is stopped."""
+    """The disk of the node listed under this name. Raises `ChannelError` unless it is stopped."""
     names = display_names(known, running)
     disk = next((d for d, member in known.items() if name in (names[d], _marked(member))), None)
     if disk is None:

@@ -159,7 +159,10 @@ class LeaderQueue(LocalQueue):
             return self.delete(arguments[0], arguments[1])
         if name == "purge":
             return self.purge()
-        return self.redeclare() if name == "redeclare" else self.barrier()
+        if name == "redeclare":
+            return self.redeclare()
+        assert name == "barrier"
+        return self.barrier()
 
     def adopt(self, peer: Peer, records: Records) -> Future:
         """Take in the messages that another copy offers. `ACCEPTED` once they are safe."""

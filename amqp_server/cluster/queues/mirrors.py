@@ -139,5 +139,5 @@ def _send(peer: Peer, queue: ClusterQueue, message: list[Any]) -> None:
 
 
 def _correct(peer: Peer, queue: ClusterQueue) -> None:
-    """It thinks that it still leads."""
+    """Tell a former leader that it no longer leads this queue."""
     peer.send([PLACEMENT, queue.id, queue.placement], 0)

@@ -459,7 +459,7 @@ class Roles:
             self.watched[queue] = None
 
     def _may_lead(self, queue: ClusterQueue, peer: Peer) -> bool:
-        """Its link can be ahead of what this node has heard from etcd, or outlast its lease."""
+        """Judge by its link's incarnation, since our view of etcd may be behind."""
         member = self.members.known.get(peer.disk) or Member(peer.disk, peer.name, 0, "", 0)
         as_linked = member._replace(incarnation=peer.incarnation)
         return placing.may_lead(queue.placement, as_linked, queue.durable)

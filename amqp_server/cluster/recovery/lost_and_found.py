@@ -14,9 +14,8 @@ from contextlib import suppress
 from itertools import islice
 
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.definitions import QueueDefinition, describe
+from amqp_server.broker.definitions import LOST_AND_FOUND, QueueDefinition, describe
 from amqp_server.broker.queues.types import DEFAULT_TYPE
-from amqp_server.broker.salvage import LOST_AND_FOUND
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.roles import Roles

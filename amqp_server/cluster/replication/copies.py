@@ -166,12 +166,12 @@ class Copy:
             self.save()
 
     def forget_seen(self) -> None:
-        """It has lost messages, so that it lacks one no longer shows that it was settled."""
+        """Call this after a loss: a missing message then no longer proves that it was settled."""
         self.seen, self.has_seen_record = [Seen() for _ in range(ROLES)], True
         self.save()
 
     def begin_seen(self, was_in_sync: bool) -> None:
-        """For a copy with no record. One that was in sync knows all up to its last message."""
+        """Start a record for a copy that has none. If in sync, it has seen all up to its last."""
         for role, backlog in self.present() if was_in_sync else []:
             ends = [page.seq(0) + page.count for page in backlog.pages.values()]
             self.seen[role].add(0, max(ends) if ends else backlog.next_page << SLOT_BITS)
@@ -251,7 +251,7 @@ class Copy:
         self.forget()
 
     def forget(self) -> None:
-        """Its backlogs stay, for another owner."""
+        """Stop tracking this copy, but keep its backlogs for their next owner."""
         self._store.undefine(self._key)
 
     def inventory(self) -> list[object]:

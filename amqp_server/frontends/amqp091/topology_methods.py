@@ -156,8 +156,9 @@ def delete_queue(
         channel.change(lambda: 0) if queue is None else queue.backend.delete(if_unused, if_empty)
     )
 
-    def report(count: int) -> None:
+    def report(count: int | None) -> None:
         channel.reply(_payload(nowait, Queue.DeleteOk, count))
         channel.cancel_notices.send_held()
 
-    channel.wait_for(channel.unless_nowait(removed, nowait), report)
+    is_done = queue is None or queue.is_deleted  # or else what follows must not overtake it
+    channel.wait_for(channel.unless_nowait(removed, nowait and is_done), report)

@@ -103,7 +103,10 @@ class Space:
             return 0
 
     def _lend_for_last_messages(self) -> None:
-        """A consumer may keep a few until more come, and none come until the disk is freed."""
+        """Give up the small reserve when few unsaved messages remain.
+
+        A consumer may hold them until more arrive, which a full disk prevents.
+        """
         has_failed = self._storage.checkpoints.error is not None
         if has_failed and 0 < unsaved_bytes(self._store) <= self._small.held_bytes // 4:
             self._lend_if_full()

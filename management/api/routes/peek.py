@@ -23,6 +23,7 @@ from amqp_server.management.api.views import channel_name
 from amqp_server.management.definitions.fields import Fields, Json
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.browsing import ready_in_line
+from amqp_server.persistence.copying import out_messages
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.persistence.page import OUT, READY
 
@@ -159,7 +160,14 @@ async def _delayed(call: Call, so_far: list[int]) -> tuple[int, list[str]]:
     exchange = named_exchange(call)
     call.session().access.require("read", "exchange", exchange.name)
     (before, taken), total, rows = so_far, 0, list[str]()
+    offset, most = _window(call)
     for backlog in delayed_backlogs(exchange):
+        overdue, first = out_messages(backlog), max(0, offset - before - total)
+        chosen: Chosen = [
+            (seq, {"redelivered": False}) for seq in overdue[first:][: most - taken - len(rows)]
+        ]
+        rows += await _read(call, backlog, OUT, chosen, before + total + first)
+        total += len(overdue)
         count, more = await _in_line(call, backlog, before + total, taken + len(rows))
         total, rows = total + count, rows + more
     return total, rows

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from amqp_server.broker import topology
+from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.management.api.call import Call, Routes, find, stored
 from amqp_server.management.api.errors import bad_request
@@ -133,9 +134,18 @@ async def _find_checker(call: Call) -> object:
     return await find_leader(call) if any(_conditions(call)) else None
 
 
+async def delete(call: Call, queue: Queue, if_unused: bool, if_empty: bool) -> None:
+    """One with dead letters goes through its leader, which sends those first."""
+    topology.deletable_queue(call.session(), queue.name)
+    if queue.settings.dead_letter_exchange is None or queue.is_down():
+        await call.node.change(partial(check_and_delete, queue, if_unused, if_empty))
+    else:
+        await call.node.wait_for(call.node.now(partial(queue.backend.delete, if_unused, if_empty)))
+
+
 @routes.delete("queues/{vhost}/{queue}", at=_find_checker)
-def delete_queue(call: Call) -> None:
-    topology.delete_queue(call.session(), named_queue(call).name, *_conditions(call))
+async def delete_queue(call: Call) -> None:
+    await delete(call, named_queue(call), *_conditions(call))
 
 
 @routes.delete("queues/{vhost}/{queue}/contents", at=find_leader)

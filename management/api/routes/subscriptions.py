@@ -5,7 +5,6 @@ from typing import Any
 
 from starlette.responses import Response
 
-from amqp_server.broker import topology
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
@@ -13,6 +12,7 @@ from amqp_server.management.api.leaders import is_led_here
 from amqp_server.management.api.peers import shared
 from amqp_server.management.api.responses import listing, paced
 from amqp_server.management.api.routes.queues import (
+    delete,
     describe_led,
     from_leaders,
     named_queue,
@@ -71,5 +71,5 @@ async def get_subscription(call: Call) -> Json:
 
 
 @routes.delete("subscriptions/{vhost}/{queue}")
-def delete_subscription(call: Call) -> None:
-    topology.delete_queue(call.session(), _named_subscription(call).name, False, False)
+async def delete_subscription(call: Call) -> None:
+    await delete(call, _named_subscription(call), False, False)

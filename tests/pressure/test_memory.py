@@ -73,6 +73,8 @@ def test_the_memory_of_a_client_that_has_left_goes_back_to_the_system(
     start_broker, connect, take_memory
 ):
     broker = start_broker()
+    with closing(Api(broker.http_url)) as api:
+        api.get("overview")  # the first request loads the API, which stays
     client, before = connect(broker), resident_bytes(broker)
     take_memory(broker, client)
     client.round_trip()

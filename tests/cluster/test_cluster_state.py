@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from amqp_server.broker.definitions import QueueDefinition
 from amqp_server.cluster.etcd.cluster_state import ClusterState, homes_of, merge, merged_key
 from amqp_server.cluster.etcd.definition_log import includes, version_of
+from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.queue import shared_form
 
 NODES = "abcd"
@@ -45,7 +46,7 @@ def states_after(history):
         key, author = msgpack.packb(subject), msgpack.packb(["author", node])
         count = version_of(state.definitions).get(author, 0)
         queue = QueueDefinition("/", "", "classic" if number % 5 else "quorum", number % 4 < 3)
-        value = shared_form(queue, str(number), [0, 0, node, {node: 1}])
+        value = shared_form(queue, str(number), Placement(0, 0, node, {node: 1}))
         definitions = state.definitions | {key: msgpack.packb(value)}
         definitions[author] = msgpack.packb(count + 1)
         if step == "delete":

@@ -14,6 +14,7 @@ from amqp_server.cluster.definitions.standalone_import import StandaloneImport
 from amqp_server.cluster.etcd.client import Etcd, EtcdError
 from amqp_server.cluster.etcd.definition_log import read_definitions
 from amqp_server.cluster.etcd.view import RETRY_S, EtcdView
+from amqp_server.cluster.membership import failure_detector
 from amqp_server.cluster.membership.members import member_of
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.recovery.rebuild import ANOTHER_CLUSTER, FORGOTTEN
@@ -113,11 +114,10 @@ async def admit(cluster: "Cluster", identity: dict[str, Any]) -> None:
     """Load the view and learn the cluster's id. `identity` is what the data directory says."""
     await _refuse_beside_first_release(cluster.etcd)
     await _find_cluster(cluster, identity)
-    await _outwait(
-        cluster,
-        _is_name_taken,
-        f"another node of this cluster is running as '{cluster.options.name}'",
-    )
+    is_taken = f"another node of this cluster is running as '{cluster.options.name}'"
+    await _outwait(cluster, _is_name_taken, is_taken)
+    if await _may_have_twin(cluster):
+        await _outwait(cluster, _has_lease, f"{is_taken}, on a copy of this data directory")
     await _agree_on_secret(cluster)
 
 
@@ -153,6 +153,18 @@ async def _outwait(cluster: "Cluster", obstacle: Callable[["Cluster"], bool], re
 def _is_name_taken(cluster: "Cluster") -> bool:
     live = cluster.members.live.values()
     return any(each.name == cluster.options.name and each.disk != cluster.disk for each in live)
+
+
+def _has_lease(cluster: "Cluster") -> bool:
+    return cluster.disk in cluster.members.live
+
+
+async def _may_have_twin(cluster: "Cluster") -> bool:
+    """Whether the run that holds this directory's lease may be alive. Mostly it has just died."""
+    me, other = cluster.members.me, cluster.members.live.get(cluster.disk)
+    if other is None or (other.host, other.port) == (me.host, me.port):
+        return False
+    return not await failure_detector.refuses_connections(other)
 
 
 async def _agree_on_secret(cluster: "Cluster") -> None:

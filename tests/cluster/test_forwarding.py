@@ -11,6 +11,7 @@ from support.cluster import Cluster
 from support.operating import connect, eventually, gather, wait_for_nodes, wait_for_queue
 from support.process import BrokerProcess
 
+NO_RETURNS = {"x-delayed-retry-type": "disabled", "x-delivery-limit": 0}
 LARGE = [b"%d" % number + bytes(1_000_000) for number in range(12)]
 
 
@@ -112,6 +113,70 @@ def test_a_deletion_waits_while_the_dead_letters_queue_gets_another_leader(three
             channel.basic_reject(get(channel, source).method.delivery_tag, requeue=False)
         channel.queue_delete(source)
     gather(n3, target, LARGE)
+
+
+def test_a_deletion_that_waits_for_dead_letters_passes_to_the_next_leader(three):
+    n1, n2, n3 = three.nodes
+    target = three.declare(n3)
+    source = three.declare(n1, "nodes", ["n1", "n2"], arguments=dead_letters_to(target))
+    channel, deleter = connect(n2), connect(n2)
+    publish(channel, source, b"kept", delivery_mode=2)
+    n3.stop()
+    reject_all(channel, source, 1)
+    deleter._impl.queue_delete(source)  # without waiting for the answer
+    deleter.connection.process_data_events()
+    count(channel, source)  # this follows the deletion to the leader
+    n1.stop()
+    wait_for_queue(three.api(n2), source, node="n2", dead_letters_waiting=1)
+    three.mend()
+    gather(n3, target, [b"kept"])
+    eventually(lambda: has_queue(n2, source), False)
+
+
+def test_dead_letters_reach_their_queue_though_it_is_unbound_just_after_their_death(three):
+    n1, n2, _ = three.nodes
+    target, channel = three.declare(n2, arguments=QUORUM), connect(n1)
+    channel.queue_bind(target, "amq.fanout")
+    source = three.declare(n1, arguments={"x-dead-letter-exchange": "amq.fanout"})
+    publish(channel, source, *LARGE * 3, delivery_mode=2)
+    reject_all(channel, source, 3 * len(LARGE))
+    channel.queue_unbind(target, "amq.fanout")
+    wait_for_queue(three.api(n1), source, dead_letters_waiting=0)
+    assert count(channel, target) == 3 * len(LARGE)
+
+
+def test_a_moved_message_can_die_in_the_same_queues_again(three):
+    n1, n2, _ = three.nodes
+    parked, channel, at_once = three.declare(n2), connect(n1), {"x-message-ttl": 0}
+    dead = three.declare(n1, arguments=dead_letters_to(parked, **at_once))
+    work = three.declare(n1, arguments=dead_letters_to(dead, **at_once))
+    publish(channel, work, b"again", delivery_mode=2)
+    wait_for_queue(three.api(n1), parked, messages=1)
+    answer = three.api(n1).post("queues", "/", parked, "move", to=work).json()
+    assert answer["moved"] == {work: 1}
+    [message] = gather(n1, parked, [b"again"])
+    assert [death["count"] for death in message.properties.headers["x-death"]] == [2, 2]
+
+
+def test_a_node_that_has_stalled_learns_its_policies_before_it_expires_messages(three):
+    n1, n2, _ = three.nodes
+    target, source = three.declare(n2), three.declare(n1)
+    policy = {"dead-letter-exchange": "", "dead-letter-routing-key": target}
+    api = three.api(n2)
+    publish(connect(n1), source, b"expired", delivery_mode=2, expiration="2000")
+    with three.pausing(n1):  # the change waits for its lease to end, which takes longer
+        api.put("policies", "/", source, pattern=source, definition=policy)
+    gather(n2, target, [b"expired"])
+
+
+def test_stopping_a_consumers_node_is_no_return(three):
+    n1, n2, _ = three.nodes
+    queue = three.declare(n1, "nodes", ["n1"], arguments=NO_RETURNS)
+    publish(connect(n1), queue, b"kept", delivery_mode=2)
+    holder = connect(n2)
+    get(holder, queue)
+    n2.stop()
+    gather(n1, queue, [b"kept"])
 
 
 def test_a_deletion_counts_every_message_that_it_keeps_from_being_dead_lettered(three):

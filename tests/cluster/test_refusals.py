@@ -141,3 +141,12 @@ def test_a_node_writes_nothing_while_one_of_the_first_release_runs(cluster):
     assert files_in(node.data_dir) == files
     etcd.call("lease/revoke", ID=lease)
     node.start()
+
+
+def test_a_copy_of_a_running_nodes_directory_is_refused(own_three):
+    n1 = own_three.nodes[0]
+    twin = own_three.add(name="n1")
+    run("data", "backup", "--data-dir", n1.data_dir, twin.data_dir)
+    with pytest.raises(RuntimeError, match="on a copy of this data directory"):
+        twin.start()
+    assert own_three.holders(own_three.declare(n1), 1) == [n1]

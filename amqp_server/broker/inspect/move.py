@@ -13,6 +13,7 @@ from amqp_server.broker.inspect.scan import Scan
 from amqp_server.broker.queues.backend import UNSENT, Delivery
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.deaths import notes_after_move
 from amqp_server.broker.routing.receipts import FAILED, REFUSED
 from amqp_server.broker.session import Session
 from amqp_server.exchanges.headers import comparable, facts_of
@@ -116,7 +117,11 @@ class Move:
             self.stuck[error.detail] += 1
             return
         moved = Message(
-            address, message.header, message.body, target.scheduler.now_ms, message.notes
+            address,
+            message.header,
+            message.body,
+            target.scheduler.now_ms,
+            notes_after_move(message),
         )
         local = target.local
         if self._dry_run:

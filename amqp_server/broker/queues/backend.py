@@ -28,6 +28,7 @@ RETURN: Final = 1  # requeued by a nack or a recover
 FAIL: Final = 2  # requeued by a reject, or by the end of its channel
 DISCARD: Final = 3  # rejected for good, so it is dead-lettered
 UNSENT: Final = 4  # it never reached its consumer, so it goes back unflagged
+RELEASE: Final = 5  # its node is stopping, which doesn't count as a return
 
 
 @mypyc_attr(acyclic=True)

@@ -12,6 +12,7 @@ from amqp_server.broker.queues.backend import (
     ACKNOWLEDGE,
     DISCARD,
     FAIL,
+    RETURN,
     UNSENT,
     Delivery,
     Figures,
@@ -174,7 +175,11 @@ class LocalQueue(LocalBackend):
             self.backlog.remove(seq, body_bytes, True)
         elif how == DISCARD:
             self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "rejected"))
-        elif how != UNSENT and self._settings.counts_returns and not self._services.is_stopping:
+        elif (
+            how in (RETURN, FAIL)
+            and self._settings.counts_returns
+            and not self._services.is_stopping
+        ):
             self._count_return(delivery, how == FAIL)
         else:
             self._give_back(seq, body_bytes, delivery.due_ms, how != UNSENT)
@@ -270,8 +275,13 @@ class LocalQueue(LocalBackend):
     def delete(self, if_unused: bool, if_empty: bool) -> Future:
         if not self.is_closed:
             self._expiry.sweep(CHORE_MESSAGES)
+        return self._after_dead_letters(partial(self._delete_now, if_unused, if_empty), True)
+
+    def _delete_now(self, if_unused: bool, if_empty: bool) -> Future:
+        if self.is_closed and not self.queue.is_deleted:  # the next leader has the dead letters
+            return self.queue.backend.delete(if_unused, if_empty)
         action = partial(check_and_delete, self.queue, if_unused, if_empty)
-        return self._after_dead_letters(partial(self._services.catalog.change, action), True)
+        return self._services.catalog.change(action)
 
     def _after_dead_letters(self, deletion: Callable[[], Future], is_patient: bool) -> Future:
         """Let the outbox empty first. No message expires or overflows into it meanwhile."""

@@ -40,7 +40,10 @@ class Outbox(Job):
         self._timer.set_after(0)
 
     def add(self, letter: Message, may_repeat: bool = False) -> None:
-        stored = self._queue.stores_all or Summary(letter.header).persistent
+        queue = self._queue
+        if not queue.settings.keeps_dead_letters:  # otherwise it would wait for a route
+            letter = queue.context.dead_letter_router.with_route_noted(queue.name, letter)
+        stored = queue.stores_all or Summary(letter.header).persistent
         seq = self.backlog.put(letter, 0, stored)
         if may_repeat:
             self.backlog.flag_redelivered(seq)
@@ -107,7 +110,7 @@ class Outbox(Job):
     def _send(self, seq: int, letter: Message) -> None:
         queue, body_bytes = self._queue, len(letter.body)
         router = queue.context.dead_letter_router
-        destinations = router.route(queue.name, letter)
+        destinations = router.route(queue.name, letter) or router.noted_route(letter)
         self._has_no_place = queue.settings.keeps_dead_letters and not (
             destinations and all(each.make_room(letter) for each in destinations)
         )

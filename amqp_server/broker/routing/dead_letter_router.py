@@ -13,6 +13,7 @@ from typing import Final
 from amqp_server.broker.definitions import describe
 from amqp_server.broker.routing.deaths import cycle_queues
 from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.notes import Notes
 from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
 from amqp_server.broker.routing.routes import Routing
 from amqp_server.persistence.message import Message
@@ -22,6 +23,7 @@ from amqp_server.wire.frames import exchange_of
 from amqp_server.wire.tables import encode_field, to_text
 
 log: Final = limited_log(__name__)
+_QUEUES_NOTED: Final = 16
 
 
 class DeadLetterRouter(Job):
@@ -52,6 +54,16 @@ class DeadLetterRouter(Job):
             if exchange is not None:
                 routing.show(exchange, letter, destinations, f"(died in {queue})")
         return receipt
+
+    def with_route_noted(self, queue: str, letter: Message) -> Message:
+        """For a letter that is sent later, when its exchange or bindings may be gone."""
+        notes, found = Notes.of(letter), self.route(queue, letter)
+        notes.queues = [each.name for each in found if each.kind == "queue"][:_QUEUES_NOTED]
+        return Message(letter.address, letter.header, letter.body, letter.time_ms, notes.encode())
+
+    def noted_route(self, letter: Message) -> list[Destination]:
+        queues, names = self._routing.addressable, Notes.of(letter).queues
+        return [queues[name.encode()] for name in names if name.encode() in queues]
 
     def route(self, queue: str, letter: Message) -> list[Destination]:
         exchange = self._routing.exchanges.get(to_text(exchange_of(letter.address)))

@@ -75,7 +75,9 @@ def record_death(
     tables = [b"F" + long_string(join_table(each)) for each in _with_death(history, death)]
     fields[b"x-death"] = _array(tables)
 
+    recent_deaths = notes.recent_deaths
     notes = Notes(notes.copies, notes.blind_copies, True) if key is None else Notes([], [], True)
+    notes.recent_deaths = None if recent_deaths is None else recent_deaths + 1
     properties.set_header_fields(fields)
     address = join_address(to_bytes(exchange), old_key if key is None else key)
     return Message(address, properties.encode(), message.body, now_ms, notes.encode())
@@ -90,10 +92,18 @@ def _with_death(history: list[Death], death: Death) -> list[Death]:
     return [death, *history]
 
 
+def notes_after_move(message: Message) -> bytes:
+    """An operator has moved it, so its deaths so far are no part of a cycle."""
+    notes = Notes.of(message)
+    notes.recent_deaths = 0
+    return notes.encode() if notes.has_died else message.notes
+
+
 def cycle_queues(letter: Message) -> list[str]:
-    """The queues that it has died in since its last rejection. Going back would never end."""
+    """The queues that it has died in since its last rejection or move. Going back is a cycle."""
     queues: list[str] = []
-    for death in _history(letter, Properties(letter.header).header_fields()):
+    history = _history(letter, Properties(letter.header).header_fields())
+    for death in history[: Notes.of(letter).recent_deaths]:
         if death[b"reason"] == _text(b"rejected"):
             break
         queues.append(to_text(death[b"queue"][5:]))

@@ -20,6 +20,8 @@ class Notes:
         self.has_died = has_died  # so its x-death header is ours, and not a client's
         self.returns = 0  # these two are as of its last wait for a retry
         self.expires_ms = NEVER
+        self.recent_deaths: int | None = None  # since an operator moved it, if one has
+        self.queues: list[str] = []  # of a letter in an outbox: those it was for when it died
 
     @staticmethod
     def of(message: Message) -> Notes:
@@ -28,11 +30,20 @@ class Notes:
         fields = msgpack.unpackb(message.notes)
         notes = Notes(fields.get("cc", []), fields.get("bcc", []), fields.get("died", False))
         notes.returns, notes.expires_ms = fields.get("retry", [0, NEVER])
+        notes.recent_deaths, notes.queues = fields.get("recent"), fields.get("for", [])
         return notes
 
     def encode(self) -> bytes:
-        fields = {"cc": self.copies, "bcc": self.blind_copies, "died": self.has_died}
+        fields: dict[str, object] = {
+            "cc": self.copies,
+            "bcc": self.blind_copies,
+            "died": self.has_died,
+        }
         if self.returns:
             fields["retry"] = [self.returns, self.expires_ms]
+        if self.recent_deaths is not None:
+            fields["recent"] = self.recent_deaths
+        if self.queues:
+            fields["for"] = self.queues
         encoded: bytes = _PACKER.pack(fields)
         return encoded

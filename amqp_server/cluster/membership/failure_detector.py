@@ -26,7 +26,7 @@ _PROBE_S = 1
 _PROBE_PAUSES_S = (0, 0.01, 0.05)
 
 
-async def _refuses(member: Member) -> bool:
+async def refuses_connections(member: Member) -> bool:
     """A dying process can close its links before its port, which then resets what it let in."""
     with trio.move_on_after(_PROBE_S):
         for pause_s in _PROBE_PAUSES_S:
@@ -67,7 +67,7 @@ class FailureDetector:
             cluster.spawn(self._probe, member, suspect)
 
     async def _probe(self, member: Member, suspect: Suspect) -> None:
-        if await _refuses(member) and self._lost.get(member.disk) is suspect:
+        if await refuses_connections(member) and self._lost.get(member.disk) is suspect:
             self._refusing[member.disk] = suspect
             self._cluster.node.now(self.review)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, Final
 
-from amqp_server.broker.queues.backend import Backend, Delivery
+from amqp_server.broker.queues.backend import FAIL, RELEASE, RETURN, Backend, Delivery
 from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED, Receipt
@@ -199,4 +199,6 @@ class RemoteQueue(Backend):
             self.queue.scheduler.soon(remote_consumer)
 
     def settle(self, delivery: Delivery, how: int) -> None:
+        if how in (RETURN, FAIL) and self.queue.context.services.is_stopping:
+            how = RELEASE
         self.send([SETTLE, self.number, delivery.seq, how])

@@ -32,7 +32,7 @@ def simulated_edges(seed, refuses):
         "amqp_server.runtime.halt.halt": _raise,
         "amqp_server.cluster.node.Cluster": SimulatedCluster,
         "amqp_server.cluster.node.check_before_writing": lambda *_: None,  # it calls trio.run
-        "amqp_server.cluster.membership.failure_detector._refuses": refuses,
+        "amqp_server.cluster.membership.failure_detector.refuses_connections": refuses,
     }
     with ExitStack() as stack:
         for name, replacement in replacements.items():

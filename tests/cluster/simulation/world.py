@@ -51,7 +51,7 @@ class World:
 
     def play(self, story):
         """Start the cluster, and then await `story()`. An error of any task is raised bare."""
-        with simulated_edges(self.seed, self._refuses):
+        with simulated_edges(self.seed, self.refuses_connections):
             try:
                 trio.run(self._play, story, clock=self._clock)
             except BaseExceptionGroup as error:
@@ -89,7 +89,7 @@ class World:
         await self.run_until(lambda: all(each.queue for each in self.machines), "no queue")
         await self.run()
 
-    async def _refuses(self, member):
+    async def refuses_connections(self, member):
         return self.machine_named(member.host).is_refusing
 
     # What there is

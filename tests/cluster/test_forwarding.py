@@ -136,7 +136,8 @@ def test_a_deletion_that_waits_for_dead_letters_passes_to_the_next_leader(three)
 def test_dead_letters_reach_their_queue_though_it_is_unbound_just_after_their_death(three):
     n1, n2, _ = three.nodes
     target, channel = three.declare(n2, arguments=QUORUM), connect(n1)
-    channel.queue_bind(target, "amq.fanout")
+    for queue in target, three.declare(n1):
+        channel.queue_bind(queue, "amq.fanout")
     source = three.declare(n1, arguments={"x-dead-letter-exchange": "amq.fanout"})
     publish(channel, source, *LARGE * 3, delivery_mode=2)
     reject_all(channel, source, 3 * len(LARGE))

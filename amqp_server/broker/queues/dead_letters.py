@@ -8,11 +8,16 @@ If the queue has a dead-letter exchange, the message goes there: in this turn, o
 
 from __future__ import annotations
 
+from typing import Final
+
 from amqp_server.broker.queues.outbox import Outbox
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.deaths import record_death
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.message import Message
+
+# No exchange has this name. The outbox readdresses the letter, or drops it, when it can tell.
+_UNDECIDED: Final = "amq.undecided"
 
 
 class DeadLetters:
@@ -24,6 +29,13 @@ class DeadLetters:
         self._queue = queue
         self._backlog = backlog
 
+    def _exchange(self) -> str | None:
+        """A node that is cut off may have missed a policy that gives the queue one."""
+        exchange = self._queue.settings.dead_letter_exchange
+        if exchange is None and not self._queue.context.services.catalog.is_current():
+            return _UNDECIDED
+        return exchange
+
     def drop_ready(self, seq: int, reason: str) -> None:
         """Raises `Unreadable`, and then the message stays ready."""
         message = self._backlog.read(seq)
@@ -34,7 +46,7 @@ class DeadLetters:
     def drop_out(self, seq: int, body_bytes: int, reason: str) -> None:
         """The same for a message that is out."""
         backlog = self._backlog
-        if self._queue.settings.dead_letter_exchange is not None:
+        if self._exchange() is not None:
             message = backlog.read(seq)
             if message is None:
                 backlog.set_aside(seq, body_bytes)
@@ -45,7 +57,7 @@ class DeadLetters:
 
     def send(self, message: Message, reason: str, may_repeat: bool) -> None:
         queue, services = self._queue, self._queue.context.services
-        exchange, key = queue.settings.dead_letter_exchange, queue.settings.dead_letter_key
+        exchange, key = self._exchange(), queue.settings.dead_letter_key
         if exchange is None:
             return
         letter = record_death(message, queue.name, reason, exchange, key, queue.scheduler)

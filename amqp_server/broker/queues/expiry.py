@@ -39,8 +39,6 @@ class MessageExpiry:
         while backlog.due_ms <= scheduler.now_ms and budget > 0:
             if self._is_stalled or self._dead_letters.pauses or scheduler.has_moved_enough():
                 return
-            if not self._services.catalog.is_current():  # it may have a dead-letter exchange by now
-                return
             budget -= 1
             try:
                 for seq in due_messages(backlog, scheduler.now_ms):
@@ -59,8 +57,7 @@ class MessageExpiry:
         scheduler = self._services.scheduler
         self.sweep(scheduler.chore_budget())
         if not (self._is_stalled or self._dead_letters.pauses):
-            pause_ms = 0 if self._services.catalog.is_current() else RETRY_MS
-            self._timer.set(max(self._backlog.due_ms, scheduler.next_chore_ms() + pause_ms))
+            self._timer.set(max(self._backlog.due_ms, scheduler.next_chore_ms()))
         self._dispatcher.offer()
 
     def stop(self) -> None:

@@ -92,7 +92,7 @@ class Outbox(Job):
                 return
             if letter is not None:
                 scheduler.chore_bytes += len(letter.body)
-                self._send(seq, self._readdressed(letter))
+                self._send(seq, letter)
             if scheduler.has_moved_enough():
                 break
         self._timer.set_by(scheduler.next_chore_ms())
@@ -107,10 +107,12 @@ class Outbox(Job):
         address = join_address(to_bytes(exchange), key)
         return Message(address, letter.header, letter.body, letter.time_ms, letter.notes)
 
-    def _send(self, seq: int, letter: Message) -> None:
-        queue, body_bytes = self._queue, len(letter.body)
+    def _send(self, seq: int, stored: Message) -> None:
+        queue, body_bytes, letter = self._queue, len(stored.body), self._readdressed(stored)
         router = queue.context.dead_letter_router
-        destinations = router.route(queue.name, letter) or router.noted_route(letter)
+        destinations = router.route(queue.name, letter)
+        if letter.address == stored.address or not destinations:
+            destinations = list(dict.fromkeys(destinations + router.noted_route(letter)))
         self._has_no_place = queue.settings.keeps_dead_letters and not (
             destinations and all(each.make_room(letter) for each in destinations)
         )

@@ -58,12 +58,20 @@ class DeadLetterRouter(Job):
     def with_route_noted(self, queue: str, letter: Message) -> Message:
         """For a letter that is sent later, when its exchange or bindings may be gone."""
         notes, found = Notes.of(letter), self.route(queue, letter)
-        notes.queues = [each.name for each in found if each.kind == "queue"][:_QUEUES_NOTED]
+        notes.route = [[each.kind, each.name] for each in found[:_QUEUES_NOTED]]
         return Message(letter.address, letter.header, letter.body, letter.time_ms, notes.encode())
 
     def noted_route(self, letter: Message) -> list[Destination]:
-        queues, names = self._routing.addressable, Notes.of(letter).queues
-        return [queues[name.encode()] for name in names if name.encode() in queues]
+        """Those of the noted destinations that still exist."""
+        routing = self._routing
+        found: list[Destination] = []
+        for kind, name in Notes.of(letter).route:
+            exchange = routing.exchanges.get(name) if kind == "delay" else None
+            each = routing.addressable.get(name.encode()) if kind == "queue" else None
+            destination = each if exchange is None else exchange.delay
+            if destination is not None:
+                found.append(destination)
+        return found
 
     def route(self, queue: str, letter: Message) -> list[Destination]:
         exchange = self._routing.exchanges.get(to_text(exchange_of(letter.address)))

@@ -21,7 +21,9 @@ class Notes:
         self.returns = 0  # these two are as of its last wait for a retry
         self.expires_ms = NEVER
         self.recent_deaths: int | None = None  # since an operator moved it, if one has
-        self.queues: list[str] = []  # of a letter in an outbox: those it was for when it died
+        self.route: list[
+            list[str]
+        ] = []  # in an outbox: the kinds and names it was for at its death
 
     @staticmethod
     def of(message: Message) -> Notes:
@@ -30,7 +32,7 @@ class Notes:
         fields = msgpack.unpackb(message.notes)
         notes = Notes(fields.get("cc", []), fields.get("bcc", []), fields.get("died", False))
         notes.returns, notes.expires_ms = fields.get("retry", [0, NEVER])
-        notes.recent_deaths, notes.queues = fields.get("recent"), fields.get("for", [])
+        notes.recent_deaths, notes.route = fields.get("recent"), fields.get("for", [])
         return notes
 
     def encode(self) -> bytes:
@@ -43,7 +45,7 @@ class Notes:
             fields["retry"] = [self.returns, self.expires_ms]
         if self.recent_deaths is not None:
             fields["recent"] = self.recent_deaths
-        if self.queues:
-            fields["for"] = self.queues
+        if self.route:
+            fields["for"] = self.route
         encoded: bytes = _PACKER.pack(fields)
         return encoded

@@ -58,3 +58,15 @@ def test_a_recovered_message_does_not_expire(broker, creator, is_kept):
     queue.publish(Message(b"\0\0", header, b"", 0), Summary(header), False)
     advance(broker, 1000)
     assert (queue.local.next_delivery() is not None) == is_kept
+
+
+def test_a_node_that_is_cut_off_trims_nothing_until_it_is_current(broker):
+    queue = add_queue(broker, "/", Table(join_table(encode_fields({"x-max-length": 1}))))
+    header, broker.catalog.current_until_ms = Properties.of({}, 0).encode(), 0
+    for _ in range(3):
+        queue.publish(Message(b"\0\0", header, b"", 0), Summary(header), False)
+    advance(broker, 5000)
+    assert queue.figures().ready == 3
+    broker.catalog.current_until_ms = 60_000
+    advance(broker, 5000)
+    assert queue.figures().ready == 1

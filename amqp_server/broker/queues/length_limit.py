@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from amqp_server.broker.queues.dead_letters import DeadLetters
 from amqp_server.broker.queues.settings import QueueSettings
+from amqp_server.broker.routing.forward_limits import RETRY_MS
 from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
@@ -43,6 +44,9 @@ class LengthLimit:
         ):
             return
         while self._backlog.ready and self.is_exceeded(0, 0):
+            if not self._services.catalog.is_current():  # the limit may have been lifted
+                self._timer.set_by(self._services.scheduler.now_ms + RETRY_MS)
+                return
             if not budget or self._services.scheduler.has_moved_enough():
                 self.trim_soon()
                 return

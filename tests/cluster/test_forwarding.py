@@ -210,6 +210,7 @@ def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_aga
     assert three.api(n1).get("exchanges", "/", exchange)["messages_delayed"] == len(bodies)
     peeked = three.api(n1).client.get(f"exchanges/%2F/{exchange}/peek?offset=12&count=2").json()
     assert [each["payload"] for each in peeked["messages"]] == ["0", "1"]
+    channel.queue_unbind(away, exchange, away)  # too late for those that are due
     three.mend()
     assert [message.body for message in gather(n3, away, bodies)] == bodies
 

@@ -5,6 +5,7 @@ import pytest
 from amqp_server.broker.broker import Broker
 from amqp_server.broker.catalog import Catalog
 from amqp_server.broker.definitions import LOST_AND_FOUND, QueueDefinition
+from amqp_server.broker.queues.backend import RETURN
 from amqp_server.broker.vhost import open_queue
 from amqp_server.persistence.disk import Directory
 from amqp_server.persistence.message import Message
@@ -70,3 +71,13 @@ def test_a_node_that_is_cut_off_trims_nothing_until_it_is_current(broker):
     broker.catalog.current_until_ms = 60_000
     advance(broker, 5000)
     assert queue.figures().ready == 1
+
+
+@pytest.mark.parametrize(("current_until_ms", "kept"), [(0, 1), (60_000, 0)])
+def test_a_node_that_is_cut_off_enforces_no_delivery_limit(broker, current_until_ms, kept):
+    arguments = {"x-delayed-retry-type": "disabled", "x-delivery-limit": 0}
+    queue = add_queue(broker, "/", Table(join_table(encode_fields(arguments))))
+    header, broker.catalog.current_until_ms = Properties.of({}, 0).encode(), current_until_ms
+    queue.publish(Message(b"\0\0", header, b"", 0), Summary(header), False)
+    queue.local.next_delivery().settle(RETURN)
+    assert queue.figures().ready == kept

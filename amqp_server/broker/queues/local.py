@@ -187,7 +187,8 @@ class LocalQueue(LocalBackend):
     def _count_return(self, delivery: Delivery, has_failed: bool) -> None:
         seq, body_bytes = delivery.seq, delivery.body_bytes
         returns = self.backlog.returns_of(seq) + 1
-        if returns > self._settings.delivery_limit:
+        # A node that is cut off may have missed a policy that lifts the limit.
+        if returns > self._settings.delivery_limit and self._services.catalog.is_current():
             self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "delivery_limit"))
         elif delay_ms := self._settings.retry_delay_ms(returns, has_failed):
             self._in_order(partial(self._retry_later, seq, body_bytes, returns, delay_ms))

@@ -154,7 +154,10 @@ class DelayedMessages(WaitingRoom):
             self._go_on(route)
         else:
             self.scheduler.chore_bytes += body_bytes
-            self._send(route, self._route(message), seq, message, self.backlog.may_repeat(seq))
+            queues = self._routing.addressable  # those it was for when it fell due still get it
+            due_for = [each for each in route if queues.get(each.name.encode()) is each]
+            destinations = list(dict.fromkeys(self._route(message) + due_for))
+            self._send(route, destinations, seq, message, self.backlog.may_repeat(seq))
 
     def stop(self) -> None:
         super().stop()

@@ -47,7 +47,7 @@ class Suspect(NamedTuple):
 
     disk: str
     incarnation: int
-    revision: int  # of etcd, when the link closed
+    revision: int  # of etcd, when it came under suspicion
 
 
 class CopyRule(NamedTuple):

@@ -125,6 +125,22 @@ async def test_a_leader_that_is_wrongly_thought_dead_confirms_nothing_more(world
     await confirmed(world, b)
 
 
+@script(ON_A_AND_B)
+async def test_a_mirror_whose_view_of_etcd_lags_takes_over_from_a_dead_leader(world, a, b, c):
+    await cut(world, a, b)
+    await world.run(GRACE_TICKS + 2)
+    b.etcd.is_late = True
+    world.partitions.clear()
+    await world.run_until(lambda: b in world.in_sync(), "b doesn't catch up")
+    a.crash()
+    a.is_refusing = True
+    await world.flow()
+    b.etcd.is_late = False
+    world.let_etcd_through()
+    await world.flow()
+    assert world.leaders() == [b]
+
+
 @script(QUORUM)
 async def test_two_nodes_that_suspect_each_other_do_not_pass_a_queue_to_and_fro(world, a, b, c):
     kill(world, c)

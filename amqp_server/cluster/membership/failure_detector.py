@@ -9,10 +9,13 @@ is left alone, and so are all that rest on it: changes to definitions, and what 
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import trio
 
+from amqp_server.cluster.etcd.client import EtcdError
+from amqp_server.cluster.etcd.view import BASE_KEY
 from amqp_server.cluster.links.messages import LINKS
 from amqp_server.cluster.links.peers import Peer
 from amqp_server.cluster.placement import Member, Suspect, evidently_gone
@@ -67,8 +70,17 @@ class FailureDetector:
             cluster.spawn(self._probe, member, suspect)
 
     async def _probe(self, member: Member, suspect: Suspect) -> None:
-        if await refuses_connections(member) and self._lost.get(member.disk) is suspect:
-            self._refusing[member.disk] = suspect
+        """The revision is asked of etcd, because this node's view of it may be behind.
+
+        A placement that the suspect wrote before it died would then pass for a sign of life.
+        """
+        if not await refuses_connections(member):
+            return
+        revision = suspect.revision
+        with suppress(EtcdError):
+            _, revision = await self._cluster.etcd.get(BASE_KEY)
+        if self._lost.get(member.disk) is suspect:
+            self._refusing[member.disk] = suspect._replace(revision=revision)
             self._cluster.node.now(self.review)
 
     def _tell_all(self) -> None:

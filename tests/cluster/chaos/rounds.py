@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -80,7 +81,7 @@ class Rounds:
             time.sleep(self.random.uniform(0, 4))
         elif fault in FAULTS[:4]:
             led = [queue for queue, leader in leaders.items() if leader == name]
-            self._time_failover(fault, others, led, began_s, time.monotonic())
+            self._time_failover(fault, victim, led, began_s, time.monotonic())
         else:
             time.sleep(self.random.uniform(4, 8))
         heal()
@@ -100,14 +101,24 @@ class Rounds:
         victim.cut_off(peers.get(fault, others), has_no_etcd, refuses="refuses" in fault)
         return victim.cut_off
 
-    def _time_failover(self, fault, others, queues, began_s, harmed_s):
+    def _time_failover(self, fault, victim, queues, began_s, harmed_s):
         """From the fault to the first confirm of a later publish, on the slower survivor."""
+        others = [node for node in self.nodes if node is not victim]
+
+        def first_confirms_s(nodes, queue):
+            times_s = [self.ledger.first_confirm_s(node, queue, harmed_s) for node in nodes]
+            return times_s if all(times_s) else []
+
+        def has_outcome(queue):
+            # A leader that only seems dead drops its mirrors, unless one of them is quicker.
+            may_go_on = fault == "refuses its peers" and queue != "quorum"
+            goes_on = may_go_on and first_confirms_s([victim], queue)
+            return goes_on or first_confirms_s(others, queue)
+
         for queue in queues:
-            times_s = [
-                self._until(lambda: self.ledger.first_confirm_s(node, queue, harmed_s))  # noqa: B023
-                for node in others
-            ]
-            self.failovers_s[fault].append(max(times_s) - began_s)
+            self._until(partial(has_outcome, queue))
+            if times_s := first_confirms_s(others, queue):
+                self.failovers_s[fault].append(max(times_s) - began_s)
 
     def drain(self):
         self.settle()

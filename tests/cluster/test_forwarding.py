@@ -146,6 +146,24 @@ def test_dead_letters_reach_their_queue_though_it_is_unbound_just_after_their_de
     assert count(channel, target) == 3 * len(LARGE)
 
 
+def test_at_least_once_letters_outlast_their_binding_and_their_policy(three):
+    n1, n2, _ = three.nodes
+    target, source = three.declare(n2), three.declare(n1, arguments=QUORUM)
+    channel, api, bodies = connect(n1), three.api(n1), numbered(30)
+    channel.queue_bind(target, "amq.direct", source)
+    policy = {"dead-letter-exchange": "amq.direct", "dead-letter-strategy": "at-least-once"}
+    policy["overflow"] = "reject-publish"
+    api.put("policies", "/", source, pattern=f"^{source}$", definition=policy)
+    publish(channel, source, *bodies)
+    n2.stop()
+    reject_all(channel, source, len(bodies))
+    wait_for_queue(api, source, dead_letters_waiting=len(bodies))
+    channel.queue_unbind(target, "amq.direct", source)
+    api.delete("policies", "/", source)
+    three.mend()
+    gather(n1, target, bodies)
+
+
 def test_a_moved_message_can_die_in_the_same_queues_again(three):
     n1, n2, _ = three.nodes
     parked, channel, at_once = three.declare(n2), connect(n1), {"x-message-ttl": 0}

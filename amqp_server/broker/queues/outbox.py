@@ -41,8 +41,7 @@ class Outbox(Job):
 
     def add(self, letter: Message, may_repeat: bool = False) -> None:
         queue = self._queue
-        if not queue.settings.keeps_dead_letters:  # otherwise it would wait for a route
-            letter = queue.context.dead_letter_router.with_route_noted(queue.name, letter)
+        letter = queue.context.dead_letter_router.with_route_noted(queue.name, letter)
         stored = queue.stores_all or Summary(letter.header).persistent
         seq = self.backlog.put(letter, 0, stored)
         if may_repeat:

@@ -1,8 +1,8 @@
 """What the rest of the broker knows of a client's connection, whatever protocol it speaks.
 
-A protocol subclasses `ClientConnection`, `ClientChannel` and `ClientConsumer`, and gets a line in
-`protocols.py`. It has no socket: the server calls `receive` with what it has read, and after
-`on_touch` it sends the `output`, calls `sent`, and looks at `flow.wants_input` and `state`.
+A protocol subclasses `ClientConnection` and `ClientChannel`, and gets a line in `protocols.py`. It
+has no socket: the server calls `receive` with what it has read, and after `on_touch` it sends the
+`output`, calls `sent`, and looks at `flow.wants_input` and `state`.
 
     OPENING --open--> OPEN --begin_finishing--> FINISHING --finish--> CLOSED
        |               |
@@ -33,6 +33,7 @@ from amqp_server.broker.session import Session
 from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.frontends.flow import FULL_BYTES, Flow
 from amqp_server.frontends.heartbeat import Heartbeat
+from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future, all_of
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.scheduler import Callback, Job, Scheduler, Timer
@@ -229,6 +230,14 @@ class ClientChannel(Job):
     @property
     def is_waiting(self) -> bool:
         """Whether its input is held until something else has happened, such as a sync."""
+        raise NotImplementedError
+
+    def deliver(self, consumer_tag: bytes, tag: int, redelivered: bool, message: Message) -> None:
+        """Write a consumer's delivery to the output. It is settled by that `tag`."""
+        raise NotImplementedError
+
+    def tell_cancelled(self, consumer_tag: str) -> None:
+        """Tell the client that the broker has ended that consumer."""
         raise NotImplementedError
 
     def on_ack_timeout(self, timeout_ms: int) -> None:

@@ -1,4 +1,4 @@
-"""A client's consumer, in any protocol. A subclass only encodes what the client is sent."""
+"""A client's consumer, in any protocol. Its channel encodes what the client is sent."""
 
 # Compiled with mypyc.
 
@@ -10,7 +10,6 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import ack_timeout_ms
 from amqp_server.frontends.base import ClientChannel
 from amqp_server.frontends.flow import Flow
-from amqp_server.persistence.message import Message
 from amqp_server.wire.tables import Table
 
 
@@ -31,15 +30,8 @@ class ClientConsumer(Consumer):
         self.prefetch = 0 if no_ack else channel.deliveries.consumer_prefetch
         self._flow: Flow = channel.connection.flow
         self._timeout_ms = ack_timeout_ms(arguments.values.get("x-consumer-timeout"))
+        self._encoded_tag = tag.encode()
         self._is_announced = False
-
-    def encode(self, tag: int, redelivered: bool, message: Message) -> None:
-        """Write a delivery to the channel's output. It is settled by that `tag`."""
-        raise NotImplementedError
-
-    def tell_cancelled(self) -> None:
-        """Tell the client that the broker has ended this consumer."""
-        raise NotImplementedError
 
     def announce(self) -> None:
         """The client has been told that it is subscribed, so deliveries may follow."""
@@ -58,7 +50,7 @@ class ClientConsumer(Consumer):
         channel = self.channel
         connection, message = channel.connection, delivery.hand_over()
         tag = channel.deliveries.track(delivery, self.no_ack, self._timeout_ms)
-        self.encode(tag, delivery.redelivered, message)
+        channel.deliver(self._encoded_tag, tag, delivery.redelivered, message)
         self._flow.delivered_mark = channel.output.size_bytes
         self.served_at = connection.sent_bytes + channel.output.size_bytes
         connection.touch()
@@ -66,7 +58,7 @@ class ClientConsumer(Consumer):
     def cancelled(self) -> None:
         self.channel.deliveries.forget(self)
         if self._is_announced:
-            self.tell_cancelled()
+            self.channel.tell_cancelled(self.tag)
 
     def stop_waiting(self) -> None:
         super().stop_waiting()

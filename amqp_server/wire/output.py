@@ -11,16 +11,7 @@ from typing import Final
 from librt.strings import BytesWriter, write_u16_be, write_u32_be, write_u64_be
 
 from amqp_server.wire.errors import ReplyCode
-from amqp_server.wire.frames import (
-    BODY,
-    DELIVER,
-    END,
-    GET_OK,
-    HEADER,
-    METHOD,
-    OVERHEAD,
-    RETURN,
-)
+from amqp_server.wire.frames import BODY, DELIVER, END, GET_OK, HEADER, METHOD, OVERHEAD, RETURN
 from amqp_server.wire.tables import short_string
 
 _COPY_BYTES: Final = 32 * 1024  # a larger body is sent from where it lies

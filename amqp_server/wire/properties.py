@@ -13,21 +13,8 @@ from typing import Final
 from librt.strings import BytesWriter, read_u16_be, read_u32_be, read_u64_be, write_u16_be
 from mypy_extensions import mypyc_attr
 
+from amqp_server.wire import tables
 from amqp_server.wire.errors import malformed, precondition_failed, unexpected
-from amqp_server.wire.tables import (
-    Findings,
-    decode_fields,
-    encode_fields,
-    join_table,
-    long_string,
-    short_string,
-    skip_field,
-    skip_long,
-    skip_short,
-    split_table,
-    to_bytes,
-    to_text,
-)
 
 MAX_TTL_MS: Final = 315_360_000_000  # ten years
 NO_TTL: Final = -1
@@ -68,9 +55,9 @@ DIRECT_REPLY_TO: Final = b"amq.rabbitmq.reply-to"
 
 def _skip_property(header: bytes, at: int, flag: int) -> int:
     if flag == _HEADERS:
-        return skip_long(header, at, len(header))
+        return tables.skip_long(header, at, len(header))
     if flag & (_DELIVERY_MODE | _PRIORITY | _TIMESTAMP) == 0:
-        return skip_short(header, at, len(header))
+        return tables.skip_short(header, at, len(header))
     after = at + (8 if flag == _TIMESTAMP else 1)
     if after > len(header):
         raise malformed("a property runs past the end of the content header")
@@ -81,13 +68,12 @@ def _parse_expiration(text: bytes) -> int:
     digits = text[1:] if text[:1] in (b"+", b"-") else text
     if digits.isdigit() and 0 <= int(text) <= MAX_TTL_MS:
         return int(text)
-    raise precondition_failed(
-        f"invalid expiration '{to_text(text)}': give whole milliseconds from 0 to {MAX_TTL_MS}"
-    )
+    advice = f"give whole milliseconds from 0 to {MAX_TTL_MS}"
+    raise precondition_failed(f"invalid expiration '{tables.to_text(text)}': {advice}")
 
 
 @mypyc_attr(acyclic=True, free_list_len=1)
-class Summary(Findings):
+class Summary(tables.Findings):
     """What the broker acts on in a content header."""
 
     def __init__(self, header: bytes) -> None:
@@ -140,10 +126,10 @@ class Summary(Findings):
     def _check_headers(self, header: bytes, at: int, end: int) -> None:
         """A broken table would crash whoever consumed it, so it stops here."""
         while at < end:
-            middle = skip_short(header, at, end)
+            middle = tables.skip_short(header, at, end)
             if header[at] <= 3 and header[at + 1 : middle] in (b"CC", b"BCC"):
                 self.has_copies = True
-            at = skip_field(header, middle, end, 1, self)
+            at = tables.skip_field(header, middle, end, 1, self)
 
     def readable_by_all(self, header: bytes) -> bytes:
         """`header`, with `l` for each `L`, which means the same.
@@ -203,8 +189,8 @@ class Properties:
         if not len(encoded):
             return None
         if name == "headers":
-            return decode_fields(self.header_fields())
-        return int.from_bytes(encoded) if name in _NUMBER_BYTES else to_text(encoded[1:])
+            return tables.decode_fields(self.header_fields())
+        return int.from_bytes(encoded) if name in _NUMBER_BYTES else tables.to_text(encoded[1:])
 
     def set(self, name: str, value: object) -> None:
         """Set a property or, with None, remove it."""
@@ -214,11 +200,11 @@ class Properties:
         if value is None:
             self._replace(flag, b"")
         elif flag == _HEADERS and isinstance(value, dict):
-            self.set_header_fields(encode_fields(value))
+            self.set_header_fields(tables.encode_fields(value))
         elif width and isinstance(value, int) and 0 <= value < 1 << 8 * width:
             self._replace(flag, value.to_bytes(width))
         elif not width and flag != _HEADERS and isinstance(value, str):
-            self._replace(flag, short_string(to_bytes(value)))
+            self._replace(flag, tables.short_string(tables.to_bytes(value)))
         else:
             raise precondition_failed(f"{value!r} is not a valid value for property '{name}'")
 
@@ -226,10 +212,10 @@ class Properties:
         return {name: self.get(name) for name, flag in _FLAGS.items() if self._flags & flag}
 
     def header_fields(self) -> dict[bytes, bytes]:
-        return split_table(self._encoded(_HEADERS)[4:])
+        return tables.split_table(self._encoded(_HEADERS)[4:])
 
     def set_header_fields(self, fields: dict[bytes, bytes]) -> None:
-        self._replace(_HEADERS, long_string(join_table(fields)))
+        self._replace(_HEADERS, tables.long_string(tables.join_table(fields)))
 
     def encode(self) -> bytes:
         return self._header

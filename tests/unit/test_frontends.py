@@ -20,13 +20,11 @@ if IS_COMPILED:
     pytest.skip("only compiled code can subclass compiled classes", allow_module_level=True)
 
 
-class LineConsumer(ClientConsumer):
-    def encode(self, tag, redelivered, message):
-        self.channel.output.raw(b"%d %s%s\n" % (tag, message.body, b" again" * redelivered))
-
-
 class LineChannel(ClientChannel):
     is_waiting = False
+
+    def deliver(self, consumer_tag, tag, redelivered, message):
+        self.output.raw(b"%d %s%s\n" % (tag, message.body, b" again" * redelivered))
 
     def on_ack_timeout(self, timeout_ms):
         self.connection.force_close("too slow")
@@ -46,7 +44,7 @@ class LineConnection(ClientConnection):
         self.channels = [channel]
         channel.deliveries.set_prefetch(2, False, False)
         queue = self.session.queue("q", "read")
-        consumer = LineConsumer(channel, queue, "tag", False, False, TIMEOUT)
+        consumer = ClientConsumer(channel, queue, "tag", False, False, TIMEOUT)
         channel.deliveries.start(consumer).when_ready(consumer.announce)
 
     def open_channels(self):

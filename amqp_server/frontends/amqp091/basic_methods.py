@@ -14,9 +14,9 @@ from amqp_server.broker.queues.backend import RETURN, Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.broker.topology import random_name
-from amqp_server.frontends.amqp091.consumer import ChannelConsumer
 from amqp_server.frontends.amqp091.direct_reply import ReplyConsumer
 from amqp_server.frontends.amqp091.topology_methods import queue_name
+from amqp_server.frontends.consumer import ClientConsumer
 from amqp_server.runtime.future import all_of
 from amqp_server.wire.errors import not_allowed, not_found, not_implemented, precondition_failed
 from amqp_server.wire.methods import encode_method
@@ -57,8 +57,7 @@ def consume(
     session.admit("consumer", tag, arguments)
 
     def start(queue: Queue) -> None:
-        notices = channel.cancel_notices
-        consumer = ChannelConsumer(channel, notices, queue, tag, no_ack, exclusive, arguments)
+        consumer = ClientConsumer(channel, queue, tag, no_ack, exclusive, arguments)
         started = channel.deliveries.start(consumer)
         channel.wait_for(started, lambda _: _announce(channel, consumer, reply))
 
@@ -71,7 +70,7 @@ def consume(
         start(session.queue(queue_name(channel, name), "read"))
 
 
-def _announce(channel: Channel, consumer: ChannelConsumer, reply: bytes | None) -> None:
+def _announce(channel: Channel, consumer: ClientConsumer, reply: bytes | None) -> None:
     if consumer not in consumer.queue.consumers.all:
         raise not_found(f"{consumer.queue.describe()} has just been deleted, or is down")
     channel.reply(reply)

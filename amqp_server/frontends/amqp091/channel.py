@@ -10,55 +10,29 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from pamqp import commands
 
 from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, FAIL, RETURN, Delivery
 from amqp_server.broker.session import Session
-from amqp_server.frontends.amqp091.channel_state import (
-    BLOCK,
-    BLOCKED,
-    CLOSE,
-    CLOSED,
-    CLOSING,
-    CLOSING_WAITING,
-    END,
-    KEEP_ORDER,
-    RESUME,
-    RUNNING,
-    UNBLOCK,
-    WAIT,
-    WAITING,
-    Event,
-)
-from amqp_server.frontends.amqp091.consumer import CancelNotices
+from amqp_server.frontends.amqp091 import channel_state as states
 from amqp_server.frontends.amqp091.direct_reply import ReplyConsumer
 from amqp_server.frontends.amqp091.handlers import HANDLERS, is_nowait_change
 from amqp_server.frontends.amqp091.publishing import Publishing
 from amqp_server.frontends.amqp091.transaction import Transaction
 from amqp_server.frontends.base import ClientChannel
 from amqp_server.frontends.turn_budget import METHOD_COST
+from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.log_limit import limited_log
+from amqp_server.wire import frames
 from amqp_server.wire.errors import (
     ChannelError,
     FatalError,
     ReplyCode,
     precondition_failed,
     unexpected,
-)
-from amqp_server.wire.frames import (
-    ACK,
-    BODY,
-    GET,
-    HEADER,
-    METHOD,
-    NACK,
-    PUBLISH,
-    REJECT,
-    read_index,
-    read_tag,
 )
 from amqp_server.wire.methods import decode_arguments, encode_close, encode_method, method_name
 
@@ -70,22 +44,15 @@ log: Final = limited_log(__name__)
 _HELD_FRAME_BYTES: Final = 100  # what Python adds to a held payload
 
 
-class _Wait:
-    def __init__(
-        self,
-        future: Future,
-        then: Callable[[Any], None],
-        abandon: Callable[[Any], None] | None,
-        method_index: int,
-    ) -> None:
-        self.future = future
-        self.then = then
-        self.method_index = method_index
-        self._abandon = abandon
+class _Wait(NamedTuple):
+    future: Future
+    then: Callable[[Any], None]
+    abandon: Callable[[Any], None] | None
+    method_index: int
 
     def give_up(self) -> None:
-        if self._abandon is not None and self.future.error is None:
-            self._abandon(self.future.value)
+        if self.abandon is not None and self.future.error is None:
+            self.abandon(self.future.value)
 
 
 class Channel(ClientChannel):
@@ -93,7 +60,7 @@ class Channel(ClientChannel):
         super().__init__(connection, session, number)
         self.last_queue = ""  # what an empty queue name means
         self.transaction: Transaction | None = None
-        self._state = RUNNING
+        self._state = states.RUNNING
         self._owner = connection  # the same as `connection`, but with AMQP's own methods
         self._catalog = session.broker.catalog
         self._awaited: _Wait | None = None
@@ -101,9 +68,9 @@ class Channel(ClientChannel):
         self._held: deque[tuple[int, bytes]] = deque()
         self.publishing = Publishing(self)
         self.reply_consumer: ReplyConsumer | None = None
-        self.cancel_notices = CancelNotices(connection, number)
+        self._held_cancels: list[str] | None = None  # consumer tags
 
-    def _step(self, event: Event) -> bool:
+    def _step(self, event: states.Event) -> bool:
         """The only place where the state changes. Say whether it did."""
         before = self._state
         self._state = event.get(before, before)
@@ -111,11 +78,11 @@ class Channel(ClientChannel):
 
     @property
     def is_waiting(self) -> bool:
-        return self._state >= WAITING
+        return self._state >= states.WAITING
 
     @property
     def is_closing(self) -> bool:
-        return self._state in (CLOSING, CLOSING_WAITING, CLOSED)
+        return self._state in (states.CLOSING, states.CLOSING_WAITING, states.CLOSED)
 
     def held(self) -> list[Delivery]:
         uncommitted = [] if self.transaction is None else self.transaction.settlements
@@ -137,49 +104,49 @@ class Channel(ClientChannel):
     # Frames
 
     def on_frame(self, kind: int, data: bytes, at: int, end: int) -> None:
-        if self._state >= WAITING and not self._overtakes(kind, data, at, end):
+        if self._state >= states.WAITING and not self._overtakes(kind, data, at, end):
             self._held.append((kind, data[at:end]))
             self.connection.flow.held_bytes += end - at + _HELD_FRAME_BYTES
             return
         try:
-            if self._state == CLOSING:
+            if self._state == states.CLOSING:
                 self._on_frame_while_closing(kind, data, at, end)
-            elif kind == METHOD:
+            elif kind == frames.METHOD:
                 self._on_method(data, at, end)
-            elif kind == HEADER:
+            elif kind == frames.HEADER:
                 self.publishing.on_header(data[at:end])
-            elif kind == BODY:
+            elif kind == frames.BODY:
                 self.publishing.on_body(data, at, end)
             else:
                 raise unexpected(f"a heartbeat is not expected on channel {self.number}")
         except ChannelError as error:
-            self.fail(error, self._owner.method_index if kind == METHOD else PUBLISH)
+            self.fail(error, self._owner.method_index if kind == frames.METHOD else frames.PUBLISH)
 
     def _on_method(self, data: bytes, at: int, end: int) -> None:
-        index = self._owner.method_index = read_index(data, at, end)
+        index = self._owner.method_index = frames.read_index(data, at, end)
         if self.publishing.expects_content:
             raise self.publishing.interrupted()
         if self._unsynced is not None and not is_nowait_change(index, data[at + 4 : end]):
             unsynced, self._unsynced = self._unsynced, None
             if not unsynced.is_ready:
-                self._put_off(data[at:end], WAIT)
+                self._put_off(data[at:end], states.WAIT)
                 self.reply_after(unsynced, None)
                 return
-        if index == PUBLISH:
+        if index == frames.PUBLISH:
             if self.session.broker.alarms.is_raised:
                 self._block(data[at:end])
             else:
                 self.publishing.on_publish(data, at + 4, end)
-        elif index == ACK:
-            self._settle(read_tag(data, at + 4, end), data[end - 1] & 1 != 0, ACKNOWLEDGE)
-        elif index == NACK:
-            tag = read_tag(data, at + 4, end)
+        elif index == frames.ACK:
+            self._settle(frames.read_tag(data, at + 4, end), data[end - 1] & 1 != 0, ACKNOWLEDGE)
+        elif index == frames.NACK:
+            tag = frames.read_tag(data, at + 4, end)
             self._settle(tag, data[end - 1] & 1 != 0, RETURN if data[end - 1] & 2 else DISCARD)
-        elif index == REJECT:
-            tag = read_tag(data, at + 4, end)
+        elif index == frames.REJECT:
+            tag = frames.read_tag(data, at + 4, end)
             self._settle(tag, False, FAIL if data[end - 1] & 1 else DISCARD)
-        elif index == GET and self.connection.flow.is_full():
-            self._put_off(data[at:end], WAIT)
+        elif index == frames.GET and self.connection.flow.is_full():
+            self._put_off(data[at:end], states.WAIT)
             self.connection.flow.when_drained(self)
         else:
             self._on_control_method(index, decode_arguments(index, data[at + 4 : end]))
@@ -216,6 +183,27 @@ class Channel(ClientChannel):
     def send(self, payload: bytes) -> None:
         self._owner.send(self.number, payload)
 
+    # Consumers
+
+    def deliver(self, consumer_tag: bytes, tag: int, redelivered: bool, message: Message) -> None:
+        self.output.deliver(self.number, consumer_tag, tag, redelivered, message.address)
+        self.output.content(self.number, message.header, message.body)
+
+    def tell_cancelled(self, consumer_tag: str) -> None:
+        if self._held_cancels is not None:
+            self._held_cancels.append(consumer_tag)
+        elif self.connection.peer.supports("consumer_cancel_notify"):
+            self.send(encode_method(commands.Basic.Cancel, consumer_tag, True))
+
+    def hold_cancels(self) -> None:
+        """Send none until a delete has its reply: py-amqp would raise the cancel from that call."""
+        self._held_cancels = []
+
+    def send_held_cancels(self) -> None:
+        tags, self._held_cancels = self._held_cancels or [], None
+        for tag in tags:
+            self.tell_cancelled(tag)
+
     # Waiting
 
     def wait_for(
@@ -228,7 +216,7 @@ class Channel(ClientChannel):
         if future.is_ready:
             then(future.result())
             return
-        self._step(WAIT)
+        self._step(states.WAIT)
         self._awaited = _Wait(future, then, abandon, self._owner.method_index)
         future.when_ready(lambda: self.scheduler.soon(self))
 
@@ -253,36 +241,36 @@ class Channel(ClientChannel):
 
     def spend(self, cost: int) -> None:
         budget = self.connection.flow.budget
-        if budget.spend(cost) and self._step(WAIT):
+        if budget.spend(cost) and self._step(states.WAIT):
             budget.wait(self)
 
-    def _put_off(self, method: bytes, event: Event) -> None:
+    def _put_off(self, method: bytes, event: states.Event) -> None:
         self._step(event)
-        self._held.appendleft((METHOD, method))
+        self._held.appendleft((frames.METHOD, method))
         self.connection.flow.held_bytes += len(method) + _HELD_FRAME_BYTES
 
     def _block(self, publish: bytes) -> None:
-        self._put_off(publish, BLOCK)
+        self._put_off(publish, states.BLOCK)
         if self.transaction is not None:
-            self._step(KEEP_ORDER)
+            self._step(states.KEEP_ORDER)
         self.connection.flow.block()
         for _ in range(len(self._held)):  # those that were held for another reason
             kind, payload = self._take_held()
             self.on_frame(kind, payload, 0, len(payload))
 
     def unblock(self) -> None:
-        if self._step(UNBLOCK):
+        if self._step(states.UNBLOCK):
             self.scheduler.soon(self)
 
     def _overtakes(self, kind: int, data: bytes, at: int, end: int) -> bool:
         """Let an ack pass held publishes. Once another method is held, no ack passes any more."""
-        if self._state != BLOCKED or kind != METHOD:
+        if self._state != states.BLOCKED or kind != frames.METHOD:
             return False
-        index = read_index(data, at, end)
-        if index == ACK or index == NACK or index == REJECT:  # noqa: SIM109
+        index = frames.read_index(data, at, end)
+        if index == frames.ACK or index == frames.NACK or index == frames.REJECT:
             return True
-        if index != PUBLISH:
-            self._step(KEEP_ORDER)
+        if index != frames.PUBLISH:
+            self._step(states.KEEP_ORDER)
         return False
 
     def _take_held(self) -> tuple[int, bytes]:
@@ -292,7 +280,7 @@ class Channel(ClientChannel):
 
     def run(self) -> None:
         """The wait is over."""
-        if not self._step(RESUME):
+        if not self._step(states.RESUME):
             return
         awaited, self._awaited = self._awaited, None
         if awaited is not None:
@@ -316,7 +304,7 @@ class Channel(ClientChannel):
         log.info("closing channel %d of the connection from %s: %s", self.number, client, error)
         self._release()
         self.unblock()
-        self._step(CLOSE)
+        self._step(states.CLOSE)
         self.publishing.confirms.close()
         self.send(encode_close(commands.Channel.Close, error, method_index))
 
@@ -332,7 +320,7 @@ class Channel(ClientChannel):
             self.fail(error, commands.Tx.Commit.index)
 
     def _on_frame_while_closing(self, kind: int, data: bytes, at: int, end: int) -> None:
-        index = read_index(data, at, end) if kind == METHOD else 0
+        index = frames.read_index(data, at, end) if kind == frames.METHOD else 0
         if index == commands.Channel.Close.index:
             close_ok = encode_method(commands.Channel.CloseOk)
             self.reply_after(self.connection.released(), close_ok)
@@ -364,7 +352,7 @@ class Channel(ClientChannel):
         self.connection.note_unsafe(self.publishing.confirms.awaited() + self.deliveries.barriers())
 
     def _end(self) -> None:
-        self._step(END)
+        self._step(states.END)
         self.publishing.confirms.close()
         self._owner.remove_channel(self)
 

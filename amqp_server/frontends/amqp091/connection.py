@@ -12,42 +12,22 @@ from pamqp import commands
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.auth.users import is_at_limit
 from amqp_server.broker.broker import Broker
+from amqp_server.frontends import base
 from amqp_server.frontends.amqp091.channel import Channel
 from amqp_server.frontends.amqp091.framing import Framing
 from amqp_server.frontends.amqp091.handshake import Handshake
-from amqp_server.frontends.base import (
-    CLOSING,
-    FINISHING,
-    OPEN,
-    OPENING,
-    ClientChannel,
-    ClientConnection,
-)
 from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.frontends.turn_budget import METHOD_COST
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.scheduler import Callback
-from amqp_server.wire.errors import (
-    AmqpError,
-    FatalError,
-    ReplyCode,
-    not_allowed,
-    unexpected,
-)
-from amqp_server.wire.frames import (
-    FRAME_MAX,
-    HEARTBEAT,
-    METHOD,
-    OVERHEAD,
-    PROTOCOL_HEADER,
-    read_index,
-)
+from amqp_server.wire import frames
+from amqp_server.wire.errors import AmqpError, FatalError, ReplyCode, not_allowed, unexpected
 from amqp_server.wire.methods import decode_arguments, encode_close, encode_method, method_name
 
 log: Final = limited_log(__name__)
 
 
-class Connection(ClientConnection):
+class Connection(base.ClientConnection):
     protocol: ClassVar[str] = "AMQP 0-9-1"
     goodbye: ClassVar[str] = "connection.close"
 
@@ -64,7 +44,7 @@ class Connection(ClientConnection):
         self.just_closed: set[int] = set()  # channels whose close-ok the client can't have seen
         self.method_index = 0  # of the method in hand, for a close to name
         self._recent: Channel | None = None
-        self._framing = Framing(self, FRAME_MAX)
+        self._framing = Framing(self, frames.FRAME_MAX)
         self._handshake = Handshake(self, logins, heartbeat_s)
 
     def on_bytes(self, data: bytes) -> None:
@@ -91,17 +71,18 @@ class Connection(ClientConnection):
 
     def on_quiet(self) -> None:
         if not self.output.size_bytes:
-            self.output.frame(HEARTBEAT, 0, b"")
+            self.output.frame(frames.HEARTBEAT, 0, b"")
             self.touch()
 
-    def open_channels(self) -> list[ClientChannel]:
+    def open_channels(self) -> list[base.ClientChannel]:
         return list(self.channels.values())
 
     def describe(self) -> dict[str, object]:
         return {"channel_max": self._handshake.channel_max, "frame_max": self._framing.frame_max}
 
     def ignorable_bytes(self) -> int:
-        return OVERHEAD if self.state == OPEN and self._framing.is_between_frames() else 0
+        is_idle = self.state == base.OPEN and self._framing.is_between_frames()
+        return frames.OVERHEAD if is_idle else 0
 
     def sent(self, size_bytes: int) -> None:
         if self.just_closed and not self.output.size_bytes:
@@ -111,7 +92,7 @@ class Connection(ClientConnection):
     # Frames
 
     def send(self, channel: int, payload: bytes) -> None:
-        self.output.frame(METHOD, channel, payload)
+        self.output.frame(frames.METHOD, channel, payload)
         self.touch()
 
     def on_frame(self, kind: int, number: int, data: bytes, at: int, end: int) -> None:
@@ -134,20 +115,20 @@ class Connection(ClientConnection):
         return size_bytes <= channel.publishing.missing_bytes()
 
     def _on_own_frame(self, kind: int, number: int, data: bytes, at: int, end: int) -> None:
-        index = read_index(data, at, end) if kind == METHOD else 0
+        index = frames.read_index(data, at, end) if kind == frames.METHOD else 0
         if number in self.just_closed and index != commands.Channel.Open.index:
             if index == commands.Channel.Close.index:
                 self.send(number, encode_method(commands.Channel.CloseOk))
             return
-        if kind == METHOD:
+        if kind == frames.METHOD:
             self.method_index = index
             if number:
                 self._open_channel(number, data[at + 4 : end])
             else:
                 self._on_method(index, data[at + 4 : end])
-        elif number and kind != HEARTBEAT:
+        elif number and kind != frames.HEARTBEAT:
             raise FatalError(ReplyCode.CHANNEL_ERROR, "expected 'channel.open'")
-        elif number or kind != HEARTBEAT:
+        elif number or kind != frames.HEARTBEAT:
             raise unexpected(f"a frame of type {kind} is not expected on channel {number}")
 
     def _on_method(self, index: int, data: bytes) -> None:
@@ -156,10 +137,10 @@ class Connection(ClientConnection):
         if index == methods.Close.index:
             self.begin_finishing()
             self.finish_if_idle()
-        elif self.state == CLOSING:
+        elif self.state == base.CLOSING:
             if index == methods.CloseOk.index:
                 self.finish()
-        elif self.state == OPENING:
+        elif self.state == base.OPENING:
             self._handshake.handle(index, arguments)
             self._framing.frame_max = self._handshake.frame_max
         elif index == methods.UpdateSecret.index:  # passwords don't expire, so nothing changes
@@ -171,7 +152,7 @@ class Connection(ClientConnection):
 
     def _open_channel(self, number: int, data: bytes) -> None:
         session, index = self.session, self.method_index
-        if self.state == CLOSING:
+        if self.state == base.CLOSING:
             return
         decode_arguments(index, data)
         if session is None or index != commands.Channel.Open.index:
@@ -203,17 +184,17 @@ class Connection(ClientConnection):
         self._handshake.start()
 
     def refuse_protocol(self, header: bytes) -> None:
-        self.output.raw(PROTOCOL_HEADER)
+        self.output.raw(frames.PROTOCOL_HEADER)
         self.abort(f"expected the AMQP 0-9-1 protocol header, not {header!r}")
 
     def finish_if_idle(self) -> None:
         """Answer the client's close once its earlier frames are done and their effects safe."""
-        if self.state == FINISHING and not self.has_waiting_channel():
+        if self.state == base.FINISHING and not self.has_waiting_channel():
             self.release()
             self.released().when_ready(lambda: self.scheduler.soon(Callback(self._close_ok)))
 
     def _close_ok(self) -> None:
-        if self.state == FINISHING:
+        if self.state == base.FINISHING:
             self.send(0, encode_method(commands.Connection.CloseOk))
             log.debug("connection from %s closed", self.peer.describe())
             self.finish()

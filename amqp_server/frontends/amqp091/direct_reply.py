@@ -42,8 +42,7 @@ class ReplyConsumer(Destination):
             return FINAL[REFUSED]
         channel = self._channel
         tag = channel.deliveries.unacked.add(None)
-        channel.output.deliver(channel.number, self.tag.encode(), tag, False, message.address)
-        channel.output.content(channel.number, message.header, message.body)
+        channel.deliver(self.tag.encode(), tag, False, message)
         channel.connection.flow.delivered_mark = channel.output.size_bytes
         channel.connection.touch()
         channel.counters.count_delivery(False, True, False)

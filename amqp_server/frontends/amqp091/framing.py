@@ -12,22 +12,14 @@ from typing import TYPE_CHECKING, Final
 from librt.strings import read_u16_be, read_u32_be
 
 from amqp_server.frontends.flow import Flow
+from amqp_server.wire import frames
 from amqp_server.wire.errors import malformed
-from amqp_server.wire.frames import (
-    BODY,
-    END,
-    HEARTBEAT,
-    METHOD,
-    OVERHEAD,
-    PAYLOAD_AT,
-    PROTOCOL_HEADER,
-)
 
 if TYPE_CHECKING:
     from amqp_server.frontends.amqp091.connection import Connection
 
 _SPLIT_BYTES: Final = 16 * 1024
-_HEADERS: Final = (PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
+_HEADERS: Final = (frames.PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
 
 
 class Framing:
@@ -57,10 +49,10 @@ class Framing:
         left, self._body_left = self._body_left, 0
         if not self._flow.is_paused:
             if left < len(data):
-                return self._pass_on(BODY, self._body_channel, data, 0, left)
+                return self._pass_on(frames.BODY, self._body_channel, data, 0, left)
             if self._split_body(self._body_channel, data, 0, left):
                 return len(data)
-        self._unread = bytes([BODY]) + self._body_channel.to_bytes(2) + left.to_bytes(4)
+        self._unread = bytes([frames.BODY]) + self._body_channel.to_bytes(2) + left.to_bytes(4)
         return 0
 
     def _split_body(self, channel: int, data: bytes, at: int, end: int) -> bool:
@@ -70,15 +62,15 @@ class Framing:
         if not self._connection.awaits_body(channel, end - at):  # it is judged as a whole
             return False
         self._body_channel, self._body_left = channel, end - len(data)
-        self._connection.on_frame(BODY, channel, data, at, len(data))
+        self._connection.on_frame(frames.BODY, channel, data, at, len(data))
         return True
 
     def _finish_frame(self, data: bytes) -> int:
         """Complete a begun frame without copying the rest of `data`, and say where that starts."""
         begun = self._unread
-        if len(begun) < PAYLOAD_AT or not self._has_header:
+        if len(begun) < frames.PAYLOAD_AT or not self._has_header:
             return 0
-        missing = int(read_u32_be(begun, 3)) + OVERHEAD - len(begun)
+        missing = int(read_u32_be(begun, 3)) + frames.OVERHEAD - len(begun)
         if not 0 < missing < len(data):
             return 0
         frame, self._unread = b"".join([begun, memoryview(data)[:missing]]), b""
@@ -87,7 +79,7 @@ class Framing:
         return missing
 
     def _read_header(self, data: bytes) -> int:
-        start = data[: len(PROTOCOL_HEADER)]
+        start = data[: len(frames.PROTOCOL_HEADER)]
         if not any(header.startswith(start) for header in _HEADERS):
             self._connection.refuse_protocol(start)
             return len(data)
@@ -98,25 +90,25 @@ class Framing:
         return self._read_frames(data, len(start))
 
     def _read_frames(self, data: bytes, at: int) -> int:
-        while len(data) - at >= PAYLOAD_AT and not self._flow.is_paused:
+        while len(data) - at >= frames.PAYLOAD_AT and not self._flow.is_paused:
             kind = data[at]
             size_bytes = int(read_u32_be(data, at + 3))
-            if (kind < METHOD or kind > BODY) and kind != HEARTBEAT:
+            if (kind < frames.METHOD or kind > frames.BODY) and kind != frames.HEARTBEAT:
                 raise malformed(f"unknown frame type {kind}")
             if size_bytes > self.frame_max:
                 raise malformed(
                     f"frame_too_large: {size_bytes} bytes, but frame_max is {self.frame_max}"
                 )
-            channel, start = int(read_u16_be(data, at + 1)), at + PAYLOAD_AT
+            channel, start = int(read_u16_be(data, at + 1)), at + frames.PAYLOAD_AT
             end = start + size_bytes
             if end >= len(data):
-                is_split = kind == BODY and self._split_body(channel, data, start, end)
+                is_split = kind == frames.BODY and self._split_body(channel, data, start, end)
                 return len(data) if is_split else at
             at = self._pass_on(kind, channel, data, start, end)
         return at
 
     def _pass_on(self, kind: int, channel: int, data: bytes, at: int, end: int) -> int:
-        if data[end] != END:
+        if data[end] != frames.END:
             raise malformed(f"invalid frame end marker {data[end]}")
         self._connection.on_frame(kind, channel, data, at, end)
         return end + 1

@@ -151,14 +151,14 @@ def delete_queue(
     channel: Channel, name: str, if_unused: bool, if_empty: bool, nowait: bool
 ) -> None:
     queue = topology.deletable_queue(channel.session, queue_name(channel, name))
-    channel.cancel_notices.hold()
+    channel.hold_cancels()
     removed = (
         channel.change(lambda: 0) if queue is None else queue.backend.delete(if_unused, if_empty)
     )
 
     def report(count: int | None) -> None:
         channel.reply(_payload(nowait, Queue.DeleteOk, count))
-        channel.cancel_notices.send_held()
+        channel.send_held_cancels()
 
     is_done = queue is None or queue.is_deleted  # or else what follows must not overtake it
     channel.wait_for(channel.unless_nowait(removed, nowait and is_done), report)

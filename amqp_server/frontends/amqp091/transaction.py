@@ -13,15 +13,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.routing import receipts
 from amqp_server.broker.routing.destination import Destination
-from amqp_server.broker.routing.receipts import (
-    ACCEPTED,
-    FAILED,
-    NOT_SENT,
-    REFUSED,
-    combined,
-    when_safe,
-)
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import all_of
 from amqp_server.wire.errors import precondition_failed
@@ -63,15 +56,15 @@ class Transaction:
     def commit(self, then: Callable[[object], None]) -> None:
         """As in RabbitMQ, a queue that refuses a publish fails the commit, and the rest stands."""
         channel, vhost = self._channel, self._channel.session.vhost
-        _check(FAILED if self._is_stale() else ACCEPTED)
-        receipts = []
+        _check(receipts.FAILED if self._is_stale() else receipts.ACCEPTED)
+        published = []
         for message, summary, destinations, mandatory in self.publishes:
-            receipts.append(vhost.routing.publish(destinations, message, summary, True))
-            if mandatory and not destinations and receipts[-1] is not NOT_SENT:
+            published.append(vhost.routing.publish(destinations, message, summary, True))
+            if mandatory and not destinations and published[-1] is not receipts.NOT_SENT:
                 channel.publishing.send_back(message)
-        receipt = combined(receipts)
+        receipt = receipts.combined(published)
         if receipt.pending or any(each.queue.is_spread() for each, _ in self.settlements):
-            safe = when_safe(receipt, vhost.catalog)
+            safe = receipts.when_safe(receipt, vhost.catalog)
             channel.wait_for(safe, lambda final: self._settle(final, then))
         else:
             self._settle(receipt.outcome, then)
@@ -84,7 +77,7 @@ class Transaction:
 
     def _settle(self, outcome: int, then: Callable[[object], None]) -> None:
         channel = self._channel
-        _check(FAILED if self._is_stale() else outcome & FAILED)
+        _check(receipts.FAILED if self._is_stale() else outcome & receipts.FAILED)
         for delivery, how in self.settlements:
             channel.deliveries.settle(delivery, how)
         self._reset()
@@ -105,8 +98,8 @@ class Transaction:
 
 
 def _check(outcome: int) -> object:
-    if outcome & FAILED:
+    if outcome & receipts.FAILED:
         raise precondition_failed("partial tx completion: a queue's node could not be reached")
-    if outcome & REFUSED:
+    if outcome & receipts.REFUSED:
         raise precondition_failed("partial tx completion: a full queue refused a message")
     return outcome

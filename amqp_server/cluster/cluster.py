@@ -32,6 +32,7 @@ from amqp_server.cluster.membership.rollback_guard import RollbackGuard
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.cluster.placement import HUNG, Member
 from amqp_server.cluster.queues.other_nodes import ClusterNodes
+from amqp_server.cluster.queues.review import review
 from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
 from amqp_server.cluster.recovery.lost_and_found import LostAndFound
 from amqp_server.cluster.recovery.rebuild import Rebuild
@@ -75,8 +76,9 @@ class Cluster:
         self._borrowed_keys: set[bytes] = set()
         self.peers = Peers(node.loop, options.secret, self._identity)
         self.proposals = Proposals(self.etcd, self.view, self.members)
-        placements = self.proposals.placement_of, self.proposals.propose
-        self.roles = Roles(broker, self.members, self.peers, self.log.values, *placements)
+        self.roles = Roles(
+            broker, self.members, self.peers, self.log.values, self.proposals, review
+        )
         self.lost_and_found = LostAndFound(broker, self.roles)
         self.roles.on_orphan = self.lost_and_found.take
         self.catalog = broker.catalog = ClusterCatalog(self)

@@ -66,9 +66,8 @@ class Dispatch:
 
     def _on_roll_call(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])
-        peer.answer_when_ready(
-            message[2], resolved(queue is not None and len(queue.consumers.all) > 0)
-        )
+        has_consumers = queue is not None and len(queue.consumers.all) > 0
+        peer.answer_when_ready(message[2], resolved(has_consumers))
 
     def _on_attach(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[2])

@@ -15,6 +15,7 @@ from amqp_server.cluster.etcd.view import RETRY_S
 from amqp_server.cluster.membership.members import stopped_disk
 from amqp_server.cluster.queues.delay_queue import DelayQueue
 from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.cluster.queues.review import surroundings
 from amqp_server.cluster.replication.tombstones import NO_MESSAGE
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode, precondition_failed
 
@@ -81,7 +82,7 @@ class Maintenance:
         return [
             queue
             for queue in roles.queues.values()
-            if (queue.failover.leader is not None and roles.heirs(queue))
+            if ((leading := queue.failover.leader) and surroundings(roles, queue, leading).heirs)
             or (isinstance(queue, DelayQueue) and queue.has_unmirrored())
         ]
 

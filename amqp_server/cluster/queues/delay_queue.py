@@ -13,7 +13,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from amqp_server.broker.definitions import QueueDefinition
-from amqp_server.broker.queues.backend import Backend
 from amqp_server.broker.routing.delayed_messages import DelayedMessages
 from amqp_server.broker.routing.delays import Delay
 from amqp_server.broker.routing.receipts import FAILED
@@ -22,7 +21,6 @@ from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster.placement import CopyRule, Placement
 from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.queues.queue import ClusterQueue
-from amqp_server.cluster.queues.remote_queue import RemoteQueue
 from amqp_server.cluster.replication.copies import Copy
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
@@ -96,12 +94,15 @@ class DelayQueue(ClusterQueue):
                 return
             backlog.take(seq, len(it.body))
             fields = [it.address, it.header, it.body, it.time_ms, it.notes, it.due_ms]
+            fields += [backlog.is_durable(seq), backlog.may_repeat(seq)]
             future = Future()
-            request = partial(_hold, [*fields, backlog.is_durable(seq), backlog.may_repeat(seq)])
-            future.follow(partial(self.failover.ask, request))
+            future.follow(partial(self._ask_to_hold, fields))
             future.when_ready(partial(_on_moved, delay, room, seq, it, future))
             if future.is_ready:
                 return
+
+    def _ask_to_hold(self, fields: list[Any]) -> Future:
+        return self.failover.ask(lambda leader: leader.request("hold", fields))
 
 
 class DelayLeader(LeaderQueue):
@@ -119,21 +120,14 @@ class DelayLeader(LeaderQueue):
         self.hold(delayed, stored, False)
         return stored
 
-    def answer(self, name: str, arguments: list[Any]) -> Future:
+    def request(self, name: str, arguments: list[Any]) -> Future:
         if name != "hold":
-            return super().answer(name, arguments)
+            return super().request(name, arguments)
         address, header, body, time_ms, notes, due_ms, stored, may_repeat = arguments
         if self.queue.would_fail() or self.machine.is_leaving:
             return resolved(FAILED)
         self.hold(Message(address, header, body, time_ms, notes, due_ms), stored, may_repeat)
         return self.barrier()
-
-
-def _hold(fields: list[Any], leader: Backend) -> Future:
-    if isinstance(leader, RemoteQueue):
-        return leader.request("hold", fields)
-    assert isinstance(leader, DelayLeader)
-    return leader.answer("hold", fields)
 
 
 def _on_moved(delay: Delay, room: WaitingRoom, seq: int, message: Message, future: Future) -> None:

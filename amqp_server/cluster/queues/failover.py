@@ -26,7 +26,7 @@ from amqp_server.wire.properties import Summary
 if TYPE_CHECKING:
     from amqp_server.cluster.queues.leader_queue import LeaderQueue
 
-Request = Callable[[Backend], Future]
+Request = Callable[["LeaderQueue | RemoteQueue"], Future]
 
 
 class Failover(Backend):
@@ -86,9 +86,8 @@ class Failover(Backend):
     def on_leader_gone(self) -> None:
         for consumer in list(self.queue.consumers.all):
             if consumer.arguments.values.get("x-cancel-on-ha-failover") is True:
-                self._refuse(
-                    consumer, not_found(f"the leader of {self.queue.describe()} has changed")
-                )
+                error = not_found(f"the leader of {self.queue.describe()} has changed")
+                self._refuse(consumer, error)
 
     def go_down(self, trouble: str) -> None:
         self.trouble = trouble

@@ -91,7 +91,7 @@ class Host(Receipts):
             return resolved()
         if name == "get":
             return self._leader.get().then(self._got)
-        return self._leader.answer(name, arguments)
+        return self._leader.request(name, arguments)
 
     def _got(self, got: tuple[Delivery | None, int]) -> Future:
         delivery, left = got

@@ -150,8 +150,8 @@ class LeaderQueue(LocalQueue):
 
     # What other nodes ask
 
-    def answer(self, name: str, arguments: list[Any]) -> Future:
-        """The other end of `RemoteQueue.request`."""
+    def request(self, name: str, arguments: list[Any]) -> Future:
+        """Do what `RemoteQueue.request` asks for on another node."""
         if name == "move_in":
             address, header, body, notes = arguments
             return self.move_in(Message(address, header, body, self.queue.scheduler.now_ms, notes))

@@ -8,12 +8,11 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from amqp_server.cluster.links.messages import PLACEMENT, SPARE
+from amqp_server.cluster.links.messages import HOLDING, INVENTORY, PLACEMENT, SPARE
 from amqp_server.cluster.links.peers import Peer
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.replication.differences import unseen_messages
 from amqp_server.cluster.replication.offers import Offer
-from amqp_server.cluster.replication.replication import Mirror
 from amqp_server.persistence.errors import DamagedData, Unreadable
 
 if TYPE_CHECKING:
@@ -21,6 +20,19 @@ if TYPE_CHECKING:
     from amqp_server.cluster.queues.roles import Roles
 
 log: Final = logging.getLogger(__name__)
+
+
+class Mirror:
+    """One session, from the mirror's side. It ends with its link, or at a later epoch."""
+
+    def __init__(self, leader: str, number: int, epoch: int) -> None:
+        self.leader = leader
+        self.number = number
+        self.epoch = epoch
+
+    def accepts(self, disk: str, number: int, known_epoch: int) -> bool:
+        """Whether to apply a batch, and after the sync again whether to answer it."""
+        return disk == self.leader and number == self.number and known_epoch == self.epoch
 
 
 class Mirrors:
@@ -38,26 +50,25 @@ class Mirrors:
             return
         self._roles.set_placement(queue, placement)
         if queue.placement.epoch == placement.epoch:
-            mirror = self._mirrors[queue.id] = Mirror(peer.disk, message[2], placement.epoch)
+            self._mirrors[queue.id] = Mirror(peer.disk, message[2], placement.epoch)
             inventory = self._roles.copy_of(queue).inventory()
-            _send(peer, queue, mirror.greeting(inventory))
+            peer.send([INVENTORY, queue.id, message[2], inventory], 0)
             self._offer(peer, queue, message[4])
         else:
             _correct(peer, queue)
 
     def _offer(self, leader: Peer, queue: ClusterQueue, seen: list[Any]) -> bool:
         """Begin to send what the leader hasn't seen, and say whether there is any."""
-        self._end_offer(queue.id)
+        self.end_offer(queue.id)
         chunks = unseen_messages(self._roles.copy_of(queue), seen)
         if chunks is not None:
-            offer = Offer(
-                queue.scheduler, leader, queue.id, chunks, partial(self._end_offer, queue.id)
-            )
+            on_done = partial(self.end_offer, queue.id)
+            offer = Offer(queue.scheduler, leader, queue.id, chunks, on_done)
             self._offers[queue.id] = offer
             offer.send_next()
         return chunks is not None
 
-    def _end_offer(self, queue_id: str) -> None:
+    def end_offer(self, queue_id: str) -> None:
         if queue_id in self._offers:
             self._offers.pop(queue_id).stop()
 
@@ -78,13 +89,13 @@ class Mirrors:
             log.error("cannot mirror %s: %s", queue.describe(), error)
             del self._mirrors[queue.id]
             return
-        holding = mirror.holding(message[3], message[4], message[5])
+        holding = [HOLDING, queue.id, mirror.number, message[3], message[4], message[5]]
         answer = partial(self._answer, peer, queue, mirror, holding)
         queue.vhost.catalog.all_synced().when_ready(answer)
 
     def _answer(self, peer: Peer, queue: ClusterQueue, mirror: Mirror, holding: list[Any]) -> None:
         if mirror.accepts(peer.disk, mirror.number, queue.placement.epoch):
-            _send(peer, queue, holding)
+            peer.send(holding, 0)
 
     def on_known(self, queue: ClusterQueue) -> None:
         if queue.id in self._early:
@@ -121,21 +132,13 @@ class Mirrors:
     def stop(self, queue_id: str) -> None:
         self._mirrors.pop(queue_id, None)
         self._early.pop(queue_id, None)
-        self._end_offer(queue_id)
-
-    def on_new_epoch(self, queue_id: str) -> None:
-        """The next leader says what it has seen."""
-        self._end_offer(queue_id)
+        self.end_offer(queue_id)
 
     def on_link_lost(self, peer: Peer) -> None:
         self._mirrors = {id: each for id, each in self._mirrors.items() if each.leader != peer.disk}
         self._early = {id: each for id, each in self._early.items() if each[0] is not peer}
         for queue_id in [id for id, offer in self._offers.items() if offer.leader is peer]:
-            self._end_offer(queue_id)
-
-
-def _send(peer: Peer, queue: ClusterQueue, message: list[Any]) -> None:
-    peer.send([message[0], queue.id, *message[1:]], 0)
+            self.end_offer(queue_id)
 
 
 def _correct(peer: Peer, queue: ClusterQueue) -> None:

@@ -11,16 +11,7 @@ from amqp_server.broker.queues.backend import FAIL, RELEASE, RETURN, Backend, De
 from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED, Receipt
-from amqp_server.cluster.links.messages import (
-    ATTACH,
-    CANCEL,
-    DETACH,
-    LIMITS,
-    PASSED,
-    PUBLISH,
-    REQUEST,
-    SETTLE,
-)
+from amqp_server.cluster.links import messages as kinds
 from amqp_server.cluster.links.peers import LOST, MAX_DELIVERY_BYTES, Peer
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future, resolved
@@ -59,7 +50,7 @@ class RemoteConsumer(Job):
             passed += 1
         if passed:
             self.consumer.served_ms = self._remote.queue.scheduler.now_ms
-            self._remote.send([PASSED, self._remote.number, self.number, passed])
+            self._remote.send([kinds.PASSED, self._remote.number, self.number, passed])
         is_limited = self.limits[2] > 0 and self.consumer.shared.is_full()
         if self.inbox and (is_limited or peer.inbox_bytes > MAX_DELIVERY_BYTES):
             self.empty_inbox()
@@ -80,7 +71,7 @@ class RemoteConsumer(Job):
             return
         if limits != self.limits or self.is_paused:
             self.limits, self.is_paused = limits, False
-            self._remote.send([LIMITS, self._remote.number, self.number, *limits])
+            self._remote.send([kinds.LIMITS, self._remote.number, self.number, *limits])
         if self.inbox:
             self.consumer.queue.scheduler.soon(self)
 
@@ -100,14 +91,14 @@ class RemoteQueue(Backend):
         self._remote_consumers: dict[Consumer, RemoteConsumer] = {}
         self._by_number: dict[int, RemoteConsumer] = {}
         peer.remotes[self.number] = self
-        self.send([ATTACH, self.number, queue_id])
+        self.send([kinds.ATTACH, self.number, queue_id])
 
     def send(self, message: list[Any]) -> None:
         self.peer.send(message, SETTLE_BYTES)
 
     def close(self) -> list[Unanswered]:
         self.is_closed = True
-        self.send([DETACH, self.number])
+        self.send([kinds.DETACH, self.number])
         del self.peer.remotes[self.number]
         for remote_consumer in self._by_number.values():
             remote_consumer.empty_inbox()
@@ -118,16 +109,8 @@ class RemoteQueue(Backend):
         future = Future()
         self._unanswered.append((message, summary, past_limit, future))
         address, header, body, notes = message.address, message.header, message.body, message.notes
-        fields = [
-            PUBLISH,
-            self.number,
-            address,
-            header,
-            body,
-            notes,
-            past_limit,
-            summary.may_repeat,
-        ]
+        number, may_repeat = self.number, summary.may_repeat
+        fields = [kinds.PUBLISH, number, address, header, body, notes, past_limit, may_repeat]
         self.peer.send(fields, message.memory_bytes)
         return Receipt(ACCEPTED, future)
 
@@ -136,12 +119,11 @@ class RemoteQueue(Backend):
             self._unanswered.popleft()[3].resolve(verdict)
 
     def request(self, name: str, arguments: list[Any]) -> Future:
-        return self.peer.call([REQUEST, self.number], [name, arguments])
+        return self.peer.call([kinds.REQUEST, self.number], [name, arguments])
 
     def move_in(self, message: Message) -> Future:
-        return self.request(
-            "move_in", [message.address, message.header, message.body, message.notes]
-        )
+        fields = [message.address, message.header, message.body, message.notes]
+        return self.request("move_in", fields)
 
     def redeclare(self) -> Future:
         return self.request("redeclare", [])
@@ -182,7 +164,7 @@ class RemoteQueue(Backend):
         if remote_consumer is not None:
             del self._by_number[remote_consumer.number]
             remote_consumer.empty_inbox()
-            self.send([CANCEL, self.number, remote_consumer.number])
+            self.send([kinds.CANCEL, self.number, remote_consumer.number])
 
     def wake(self, consumer: Consumer) -> None:
         remote_consumer = self._remote_consumers.get(consumer)
@@ -201,4 +183,4 @@ class RemoteQueue(Backend):
     def settle(self, delivery: Delivery, how: int) -> None:
         if how in (RETURN, FAIL) and self.queue.context.services.is_stopping:
             how = RELEASE
-        self.send([SETTLE, self.number, delivery.seq, how])
+        self.send([kinds.SETTLE, self.number, delivery.seq, how])

@@ -13,12 +13,7 @@ from typing import TYPE_CHECKING, Any, Final
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED
 from amqp_server.cluster.links.messages import COMPARE
 from amqp_server.cluster.placement import first_page
-from amqp_server.cluster.replication.copies import (
-    CONSUMED,
-    MESSAGES,
-    Copy,
-    Recorder,
-)
+from amqp_server.cluster.replication.copies import CONSUMED, MESSAGES, Copy, Recorder
 from amqp_server.cluster.replication.differences import CopyDifferences
 from amqp_server.cluster.replication.replication import Differences, Leader, Records, Surroundings
 from amqp_server.runtime.future import Future, resolved
@@ -58,9 +53,8 @@ class Replicator(Job):
         self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
         self._roles = roles
         self._copy = copy
-        self._first_page = first_page(
-            placement, secrets.token_hex(8), me.incarnation, copy.next_page()
-        )
+        salt = secrets.token_hex(8)
+        self._first_page = first_page(placement, salt, me.incarnation, copy.next_page())
         self._has_logged_damage = False
         self._to_compare: set[str] = set()  # the copies to ask for what this one lacks
         self._records: list[object] = []
@@ -110,7 +104,7 @@ class Replicator(Job):
             peer.send([message[0], self.queue.id, *message[1:]], size_bytes)
 
     def _begin(self) -> tuple[int, Differences]:
-        return self._roles.next_session(), CopyDifferences(self._copy)
+        return next(self._roles.session_numbers), CopyDifferences(self._copy)
 
     def _record(self, record: object, size_bytes: int) -> None:
         self._records.append(record)

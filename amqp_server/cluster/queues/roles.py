@@ -1,15 +1,16 @@
-"""Give each queue its role on this node: leader, way to the leader, or down.
+"""This node's queues and copies, and the events that can change its role for a queue.
 
-`review` works that out from the placement, the leases and the links, whatever has changed. Queues
+After each such event, `review.py` works the role out anew, whatever it was that changed. Queues
 with something under way are *watched*, and get a review at each tick; the others cost nothing.
 """
 
 from __future__ import annotations
 
+import itertools
 import logging
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final, cast
+from typing import Final, cast
 
 import msgpack
 
@@ -21,31 +22,21 @@ from amqp_server.cluster import placement as placing
 from amqp_server.cluster.etcd.cluster_state import QUEUE_KINDS, heir_of
 from amqp_server.cluster.links.messages import PLACEMENT
 from amqp_server.cluster.links.peers import Peer, Peers
-from amqp_server.cluster.placement import HUNG, SLOW, WELL, Member, Placement, Suspect
+from amqp_server.cluster.membership.members import Membership
+from amqp_server.cluster.placement import Member, Placement, Suspect
 from amqp_server.cluster.queues.delay_queue import DelayQueue
-from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.queues.mirrors import Mirrors
 from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.remote_queue import RemoteQueue
+from amqp_server.cluster.replication import tombstones
 from amqp_server.cluster.replication.copies import Copy
-from amqp_server.cluster.replication.replication import Surroundings
-from amqp_server.cluster.replication.tombstones import (
-    EVERY_MESSAGE,
-    NO_MESSAGE,
-    SeenSpans,
-    Tombstones,
-    known_to,
-)
+from amqp_server.cluster.replication.proposals import Proposals
+from amqp_server.cluster.replication.tombstones import SeenSpans, Tombstones
 from amqp_server.runtime.scheduler import Callback, Timer
-
-if TYPE_CHECKING:
-    from amqp_server.cluster.membership.members import Membership
 
 log: Final = logging.getLogger(__name__)
 
 TICKS_PER_S: Final = 4
-_PATIENCE_TICKS: Final = 20  # for a leader, besides its lease, before the queue counts as down
-_HANDOVER_TICKS: Final = 32
 _ROUND_TICKS: Final = 20  # between two looks at every copy
 
 
@@ -63,11 +54,12 @@ class Roles:
         members: Membership,
         peers: Peers,
         definitions: dict[bytes, bytes],
-        placement_of: Callable[[str], Placement | None],
-        propose: Callable[[str, Placement], None],
+        proposals: Proposals,
+        review: Callable[[Roles, ClusterQueue], None],
     ) -> None:
         self.members = members
         self.peers = peers
+        self.proposals = proposals
         self.queues: dict[str, ClusterQueue] = {}  # by id; only those that are in the log
         self.delays: dict[tuple[str, str], DelayQueue] = {}  # by virtual host and exchange
         self.copies: dict[str, Copy] = {}
@@ -78,17 +70,16 @@ class Roles:
         self.on_orphan: Callable[[Copy, SeenSpans, str], None] = lambda copy, deleted, origin: None
         self.is_open = False  # this node has joined, and has not begun to stop
         self.gone: Suspect | None = None  # a node that has evidently died, and still has its lease
+        self.session_numbers = itertools.count(1)  # shared by all the queues that it leads
+        # Proposals for queues whose deletion may yet be undone. They may still take effect.
+        self.unsettled: dict[str, Placement] = {}
         self._broker = broker
         self._definitions = definitions
-        self._placement_of = placement_of
-        self._propose = propose
+        self._review = review
         self._ids: dict[bytes, str] = {}  # by the key of the definition
         self._due: dict[ClusterQueue, None] = {}
         self._reviewing = Callback(self._review_due)
-        self._sessions = 0
         self._ticks = 0
-        # Proposals for queues whose deletion may yet be undone. They may still take effect.
-        self._unsettled: dict[str, Placement] = {}
 
     # Queues and copies
 
@@ -120,7 +111,7 @@ class Roles:
 
     def place_new(self, queue: ClusterQueue) -> None:
         """A new queue is empty, so its mirrors are in sync from the start."""
-        me, usable, rule = self.members.me, self._usable(), queue.rule()
+        me, usable, rule = self.members.me, self.usable(), queue.rule()
         home = me if queue.owner else placing.home_for(rule, queue.id, me, usable)
         wanted = placing.wanted_disks(rule, queue.id, home.disk, [], usable)
         in_sync = {each.disk: each.incarnation for each in usable if each.disk in wanted}
@@ -148,7 +139,7 @@ class Roles:
             self.release_copy(queue_id, key)
         for queue in defined:
             self.queues[queue.id] = queue
-            self.set_placement(queue, self._placement_of(queue.id) or queue.placement)
+            self.set_placement(queue, self.proposals.placement_of(queue.id) or queue.placement)
             self.mirrors.on_known(queue)
             self.review_soon(queue)
 
@@ -162,17 +153,18 @@ class Roles:
         self.mirrors.stop(queue.id)
         leader = queue.failover.leader
         if leader is not None and leader.machine.proposal is not None:
-            self._unsettled[queue.id] = leader.machine.proposal
-        self._step_back(queue)
+            self.unsettled[queue.id] = leader.machine.proposal
+        self.step_back(queue)
         catalog = self._broker.catalog
         if queue.durable and not catalog.is_following:
             if leader is None and queue.auto_deletion is None:
-                seen = EVERY_MESSAGE
+                seen = tombstones.EVERY_MESSAGE
             else:  # a queue may delete itself just after this node has ceased to lead it
-                seen = known_to(self.copies[queue.id]) if queue.id in self.copies else NO_MESSAGE
+                copy = self.copies.get(queue.id)
+                seen = tombstones.NO_MESSAGE if copy is None else tombstones.known_to(copy)
             self.tombstones.record(catalog, queue.id, seen)
 
-    def _step_back(self, queue: ClusterQueue) -> None:
+    def step_back(self, queue: ClusterQueue) -> None:
         if queue.failover.leader is not None:
             queue.failover.leader.close()
         queue.failover.detach(queue.is_deleted)
@@ -197,7 +189,7 @@ class Roles:
 
         If the queue was merged into another, the copy becomes that one's.
         """
-        self._unsettled.pop(queue_id, None)
+        self.unsettled.pop(queue_id, None)
         self.mirrors.stop(queue_id)
         origin, heir_id = _describe(key), heir_of(queue_id, self._definitions)
         if heir_id != queue_id:
@@ -223,17 +215,13 @@ class Roles:
         return is_durable or not self._defined_queue(*msgpack.unpackb(key)).durable
 
     def drop_copy(self, queue_id: str) -> None:
-        self._unsettled.pop(queue_id, None)
+        self.unsettled.pop(queue_id, None)
         self.mirrors.stop(queue_id)
         if queue_id in self.copies:
             self.copies.pop(queue_id).drop()
 
     def logged_ids(self) -> set[str]:
         return set(self._ids.values())
-
-    def next_session(self) -> int:
-        self._sessions += 1
-        return self._sessions
 
     # What changes a role
 
@@ -246,7 +234,7 @@ class Roles:
         if queue.id in self.copies:  # a copy that leaves the set will be held against this one
             self.copies[queue.id].save_seen()
         if placement.epoch != before.epoch:
-            self.mirrors.on_new_epoch(queue.id)
+            self.mirrors.end_offer(queue.id)  # the next leader says what it has seen
         leader, remote = queue.failover.leader, queue.failover.remote
         if leader is not None and placement.epoch == before.epoch:
             leader.machine.on_placement(placement)
@@ -289,6 +277,12 @@ class Roles:
         self._due[queue] = None
         self._broker.scheduler.soon(self._reviewing)
 
+    def _review_due(self) -> None:
+        due, self._due = self._due, {}
+        for queue in due:
+            if self.is_open and self.queues.get(queue.id) is queue:
+                self._review(self, queue)
+
     def tick(self) -> None:
         watched, self.watched = self.watched, {}
         for queue in watched:
@@ -323,162 +317,16 @@ class Roles:
     def close(self) -> None:
         self.is_open = False
         for queue in self.queues.values():
-            self._step_back(queue)
+            self.step_back(queue)
         for copy in self.copies.values():
             copy.save_seen()
 
-    # The review
+    # Other nodes
 
-    def _review_due(self) -> None:
-        due, self._due = self._due, {}
-        for queue in due:
-            if self.is_open and self.queues.get(queue.id) is queue:
-                self._review(queue)
-
-    def _review(self, queue: ClusterQueue) -> None:
-        me, placement, leading = self.members.me, queue.placement, queue.failover.leader
-        if leading is not None:
-            self._review_leader(queue, leading)
-        elif placing.may_lead(placement, me, queue.durable):
-            # A leader that hands over first says what became of our publishes.
-            if (
-                queue.failover.remote is None
-                or queue.failover.remote.peer.disk not in self.members.live
-            ):
-                self._lead(queue)
-        else:
-            self._review_other(queue)
-
-    def _lead(self, queue: ClusterQueue) -> None:
-        placement, me = queue.placement, self.members.me
-        self._step_back(queue)
-        self.mirrors.stop(queue.id)
-        is_taking_over = placement.epoch > 0 and placement.in_sync[me.disk] == me.incarnation
-        leading = queue.make_leader(self.copy_of(queue))
-        unsettled = self._unsettled.pop(queue.id, None)
-        if unsettled is not None and unsettled.revision >= placement.revision:
-            leading.machine.proposal = unsettled
-        leading.start(is_taking_over)
-        if is_taking_over:
-            log.info("now leading %s", queue.describe())
-            for peer in self.peers.linked.values():
-                peer.send([PLACEMENT, queue.id, placement], 0)
-        self._review_leader(queue, leading)
-        leading.serve()
-
-    def _usable(self) -> list[Member]:
+    def usable(self) -> list[Member]:
         me, linked = self.members.me, self.peers.incarnations
         live = self.members.live.values()
         return [me, *[each for each in live if linked.get(each.disk) == each.incarnation]]
 
-    def _usable_for(self, leading: LeaderQueue) -> list[Member]:
-        """A mirror that has stopped answering is avoided, like one whose disk is slow."""
-        return [
-            each._replace(disk_state=max(each.disk_state, SLOW))
-            if leading.machine.is_resting(each.disk)
-            else each
-            for each in self._usable()
-        ]
-
     def present(self, queue: ClusterQueue) -> dict[str, int]:
         return placing.present(queue.placement, self.members.incarnations, self.gone)
-
-    def _surroundings(self, queue: ClusterQueue, leading: LeaderQueue) -> Surroundings:
-        me, usable = self.members.me, self._usable_for(leading)
-        holders = [*queue.placement.in_sync, *leading.machine.sessions]
-        wanted = placing.wanted_disks(queue.rule(), queue.id, me.disk, holders, usable)
-        return Surroundings(
-            self.peers.incarnations,
-            self.present(queue),
-            wanted,
-            placing.heirs(queue.id, me, wanted, usable),
-            [each.disk for each in usable if each.disk_state != WELL],
-            me.disk_state == HUNG,
-        )
-
-    def heirs(self, queue: ClusterQueue) -> list[str]:
-        """Who could take over a queue that this node should stop leading."""
-        return (
-            []
-            if queue.failover.leader is None
-            else self._surroundings(queue, queue.failover.leader).heirs
-        )
-
-    def _review_leader(self, queue: ClusterQueue, leading: LeaderQueue) -> None:
-        leading.review(self._surroundings(queue, leading))
-        proposal = leading.machine.proposal
-        if proposal is not None:
-            self._propose(queue.id, proposal)
-        if leading.machine.is_leaving and queue.failover.waited_ticks > _HANDOVER_TICKS:
-            queue.failover.trouble = "its leader is being changed, and etcd does not answer"
-            queue.failover.unpark()
-        elif not leading.machine.is_leaving:
-            queue.failover.trouble = None
-        if leading.absent.nodes or not leading.machine.is_at_rest():
-            self.watched[queue] = None
-
-    def _review_other(self, queue: ClusterQueue) -> None:
-        me, placement, live = self.members.me, queue.placement, self.members.incarnations
-        rule, gone = queue.rule(), self.gone
-        barred = placing.barred(rule, placement, self.members.known)
-        rightful = placing.rightful_leader(queue.id, placement, live, queue.durable, barred, gone)
-        if rightful == me.disk and live[me.disk] == me.incarnation:
-            here = placing.present(placement, live, gone)
-            self._propose(queue.id, placing.takeover(placement, me.disk, here, rule.min_copies))
-            self.watched[queue] = None
-        leader = self.peers.linked.get(placement.leader)
-        if leader is not None:
-            self.mirrors.offer_spare(queue, leader)
-        if queue.failover.remote is not None and queue.failover.remote.is_attached:
-            queue.failover.waited_ticks = 0
-        else:
-            self._seek_leader(queue, leader, rightful)
-
-    def _seek_leader(self, queue: ClusterQueue, leader: Peer | None, rightful: str | None) -> None:
-        placement = queue.placement
-        is_there = leader is not None and self._may_lead(queue, leader)
-        if rightful is None and not is_there:
-            queue.failover.go_down(self._why_down(queue))
-        elif (
-            queue.failover.waited_ticks
-            > _PATIENCE_TICKS + TICKS_PER_S * self.members.longest_lease_s
-        ):
-            queue.failover.go_down(
-                f"its node {self.members.name_of(placement.leader)} can't be reached"
-            )
-        elif is_there or rightful != placement.leader:
-            queue.failover.trouble = None
-        if (
-            leader is not None
-            and is_there
-            and queue.failover.remote is None
-            and queue.failover.needs_leader()
-        ):
-            queue.failover.remote = RemoteQueue(queue, queue.id, leader)
-        if queue.failover.needs_leader() or (not is_there and not queue.is_down()):
-            self.watched[queue] = None
-
-    def _may_lead(self, queue: ClusterQueue, peer: Peer) -> bool:
-        """Judge by its link's incarnation, since our view of etcd may be behind."""
-        member = self.members.known.get(peer.disk) or Member(peer.disk, peer.name, 0, "", 0)
-        as_linked = member._replace(incarnation=peer.incarnation)
-        return placing.may_lead(queue.placement, as_linked, queue.durable)
-
-    def _why_down(self, queue: ClusterQueue) -> str:
-        rule, placement, known = queue.rule(), queue.placement, self.members.known
-        barred = placing.barred(rule, placement, known)
-        if placing.needs_promotion(rule, placement, known):
-            where = ", ".join(sorted(map(self.members.name_of, barred)))
-            cause = f"the repair or restore of {where}" if where else "its nodes were forgotten"
-            return (
-                f"no copy is known to be complete since {cause}; "
-                "choose one with `amqp-server cluster promote`, or delete it if no node has one"
-            )
-        names = [
-            self.members.name_of(disk)
-            for disk in placement.in_sync
-            if disk not in barred and disk in known
-        ]
-        if len(names) == 1:
-            return f"its node {names[0]} is away, and no other has all its messages"
-        return f"its nodes {', '.join(names)} are away, and no other has all its messages"

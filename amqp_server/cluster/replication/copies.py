@@ -23,15 +23,9 @@ from typing import Any, Final
 
 from amqp_server.cluster.replication.replication import Records
 from amqp_server.cluster.replication.seen import Seen
+from amqp_server.persistence import copying
 from amqp_server.persistence.backlog import Backlog, ChangeListener
-from amqp_server.persistence.copying import (
-    heal,
-    is_damaged,
-    out_messages,
-    page_holding,
-    place_at,
-    reclaim,
-)
+from amqp_server.persistence.copying import page_holding
 from amqp_server.persistence.message import Message
 from amqp_server.persistence.page import GONE, SLOT_BITS, SLOT_MASK, Page
 from amqp_server.persistence.store import Store
@@ -67,19 +61,8 @@ def _inventory_of(page: Page) -> bytes:
 
 
 def put_record(role: int, seq: int, rank: int, durable: bool, due_ms: int, it: Message) -> object:
-    return [
-        PUT,
-        role,
-        seq,
-        rank,
-        durable,
-        due_ms,
-        it.address,
-        it.header,
-        it.body,
-        it.time_ms,
-        it.notes,
-    ]
+    address, header, body = it.address, it.header, it.body
+    return [PUT, role, seq, rank, durable, due_ms, address, header, body, it.time_ms, it.notes]
 
 
 class Recorder(ChangeListener):
@@ -109,7 +92,7 @@ class Recorder(ChangeListener):
         self._record([RETURNS, self._role, seq, count], RECORD_BYTES)
 
     def purge(self) -> None:
-        self._record([PURGE, self._role, out_messages(self._backlog)], RECORD_BYTES)
+        self._record([PURGE, self._role, copying.out_messages(self._backlog)], RECORD_BYTES)
 
     def set_aside(self) -> None:
         self._on_damage()
@@ -214,10 +197,8 @@ class Copy:
             role, seq = record[1], record[2]
             backlog = self.backlog(role)
             if page_key != (role, seq >> SLOT_BITS):
-                page_key, slots = (
-                    (role, seq >> SLOT_BITS),
-                    self.seen[role].slots_of(seq >> SLOT_BITS),
-                )
+                page_key = role, seq >> SLOT_BITS
+                slots = self.seen[role].slots_of(seq >> SLOT_BITS)
             if record[0] == RETURNS and seq == adopted_seq:
                 backlog.set_returns(seq, record[3])
                 taken.append(record)
@@ -289,7 +270,7 @@ class Copy:
 
 def _put(backlog: Backlog, record: list[Any]) -> None:
     message = Message(record[6], record[7], record[8], record[9], record[10])
-    place_at(backlog, record[2], record[3], record[4], record[5], message)
+    copying.place_at(backlog, record[2], record[3], record[4], record[5], message)
     if record[4]:
         backlog.records.end_run()
         backlog.records.put(backlog.id, record[2], record[3], record[5], message)
@@ -298,26 +279,21 @@ def _put(backlog: Backlog, record: list[Any]) -> None:
 def _heal(backlog: Backlog, record: list[Any]) -> bool:
     """Use a PUT if its message is damaged here, and say whether it was."""
     page, slot = page_holding(backlog, record[2]), record[2] & SLOT_MASK
-    if page is None or not is_damaged(page, slot):
+    if page is None or not copying.is_damaged(page, slot):
         return False
     message = Message(record[6], record[7], record[8], record[9], record[10], record[5])
-    heal(backlog, page, slot, message)
+    copying.heal(backlog, page, slot, message)
     return True
 
 
-def _take(backlog: Backlog, seq: int, body_bytes: int) -> int:
-    """Make a message out, and return its size."""
+def _remove(backlog: Backlog, seq: int, body_bytes: int, acknowledged: bool) -> None:
     if body_bytes < 0:
         message = backlog.read(seq)
         body_bytes = 0 if message is None else len(message.body)
     if backlog.damaged:  # the leader's word goes for those that are set aside too
         backlog.give_back_if_aside(seq)
     backlog.take(seq, body_bytes)
-    return body_bytes
-
-
-def _remove(backlog: Backlog, seq: int, body_bytes: int, acknowledged: bool) -> None:
-    backlog.remove(seq, _take(backlog, seq, body_bytes), acknowledged)
+    backlog.remove(seq, body_bytes, acknowledged)
 
 
 def _purge(backlog: Backlog, staying: list[int]) -> None:
@@ -330,4 +306,4 @@ def _purge(backlog: Backlog, staying: list[int]) -> None:
                     backlog.take(seq, len(message.body))
         backlog.purge()
     finally:
-        reclaim(backlog)
+        copying.reclaim(backlog)

@@ -10,28 +10,19 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
+from itertools import chain, starmap
 from typing import Any, Final
 
-from amqp_server.cluster.replication.copies import (
-    CONSUMED,
-    HELD,
-    MESSAGES,
-    RECORD_BYTES,
-    REMOVE,
-    RETURNS,
-    SEEN,
-    Copy,
-    held_slots,
-    put_record,
-)
-from amqp_server.cluster.replication.replication import Records
+from amqp_server.cluster.replication import copies
+from amqp_server.cluster.replication.copies import Copy, held_slots
+from amqp_server.cluster.replication.replication import Chunk, Records
 from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.copying import page_holding
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.page import DURABLE, SLOT_BITS, Page
 
-Chunk = tuple[Records, int]  # with its size
+_Step = tuple[object, int]  # a record or None, and what it adds to the size of a chunk
 
 _CHUNK_BYTES: Final = 1024 * 1024
 _UNREAD_BYTES: Final = 1024  # a chunk's charge for a page that it looks at, or a blind removal
@@ -49,7 +40,7 @@ class CopyDifferences:
     def chunks(self, inventory: Any) -> Iterator[Chunk | None]:
         return _in_chunks(self._steps({(role, page): held for role, page, held in inventory}))
 
-    def _steps(self, theirs: dict[tuple[int, int], bytes]) -> Iterator[tuple[object, int]]:
+    def _steps(self, theirs: dict[tuple[int, int], bytes]) -> Iterator[_Step]:
         copy = self._copy
         for role, end in self._old_pages.items():
             backlog = copy.backlog(role)
@@ -60,12 +51,12 @@ class CopyDifferences:
         for (role, number), packed in theirs.items():
             yield None, _UNREAD_BYTES
             for seq in _settled(copy, role, number, zlib.decompress(packed)):
-                yield [REMOVE, role, seq, -1, False], _UNREAD_BYTES
+                yield [copies.REMOVE, role, seq, -1, False], _UNREAD_BYTES
         if copy.has_had_consumer:
-            yield [CONSUMED, MESSAGES], 0
+            yield [copies.CONSUMED, copies.MESSAGES], 0
         spans_by_role = copy.seen_spans()  # the mirror now knows all that this copy does
         for role, _ in copy.present():
-            yield [SEEN, role, spans_by_role[role]], 0
+            yield [copies.SEEN, role, spans_by_role[role]], 0
 
 
 def unseen_messages(copy: Copy, spans_by_role: list[Any]) -> Iterator[Chunk | None] | None:
@@ -77,15 +68,10 @@ def unseen_messages(copy: Copy, spans_by_role: list[Any]) -> Iterator[Chunk | No
             slots = seen.slots_of(page.number)
             if int.from_bytes(held_slots(page), "little") & ~int.from_bytes(slots, "little"):
                 pages.append((role, backlog, page, slots))
-    return _in_chunks(_missing_from(pages)) if pages else None
+    return _in_chunks(chain.from_iterable(starmap(_missing, pages))) if pages else None
 
 
-def _missing_from(pages: list[tuple[int, Backlog, Page, bytes]]) -> Iterator[tuple[object, int]]:
-    for role, backlog, page, slots in pages:
-        yield from _missing(role, backlog, page, slots)
-
-
-def _in_chunks(steps: Iterator[tuple[object, int]]) -> Iterator[Chunk | None]:
+def _in_chunks(steps: Iterator[_Step]) -> Iterator[Chunk | None]:
     """None means that the next record can't be read now."""
     records: Records = []
     size_bytes = 0
@@ -122,26 +108,24 @@ def _is_stalled_at(backlog: Backlog, seq: int) -> bool:
     return False
 
 
-def _missing(
-    role: int, backlog: Backlog, page: Page, theirs: bytes
-) -> Iterator[tuple[object, int]]:
+def _missing(role: int, backlog: Backlog, page: Page, theirs: bytes) -> Iterator[_Step]:
     """The records of those messages that this copy can read, and the other lacks or can't."""
     yield None, _UNREAD_BYTES
     if held_slots(page) == theirs:
         return
     for slot in range(page.count):
-        if slot < len(theirs) and theirs[slot] == HELD:
+        if slot < len(theirs) and theirs[slot] == copies.HELD:
             continue
         seq = page.seq(slot)
         while page_holding(backlog, seq) is page and _is_stalled_at(backlog, seq):
             yield _STALLED, 0
         if page_holding(backlog, seq) is not page:
             continue
-        state = page.states[slot]
+        is_durable = page.states[slot] & DURABLE != 0
         message = backlog.read(seq)
         page.recently_used = False  # so that copying doesn't push out what consumers need
         if message is not None:
-            record = put_record(role, seq, page.rank, state & DURABLE != 0, message.due_ms, message)
+            record = copies.put_record(role, seq, page.rank, is_durable, message.due_ms, message)
             yield record, message.memory_bytes
             if page.returns_of(slot):
-                yield [RETURNS, role, seq, page.returns_of(slot)], RECORD_BYTES
+                yield [copies.RETURNS, role, seq, page.returns_of(slot)], copies.RECORD_BYTES

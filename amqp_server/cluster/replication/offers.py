@@ -14,7 +14,7 @@ from typing import Final
 
 from amqp_server.cluster.links.messages import OFFER
 from amqp_server.cluster.links.peers import Peer
-from amqp_server.cluster.replication.differences import Chunk
+from amqp_server.cluster.replication.replication import NO_MORE, Chunk
 from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Scheduler, Timer
 
@@ -41,11 +41,10 @@ class Offer:
         self._timer = Timer(scheduler, self.send_next, real_time=True)
 
     def send_next(self) -> None:
-        end: Chunk = ([], -1)
-        chunk = self._chunk = self._chunk or next(self._chunks, end)
+        chunk = self._chunk = self._chunk or next(self._chunks, NO_MORE)
         if chunk is None:
             self._timer.set_after(_RETRY_MS)
-        elif chunk[1] < 0:
+        elif chunk == NO_MORE:
             self._on_done()
         else:
             call = self.leader.call([OFFER, self._queue_id], [chunk[0]], chunk[1])

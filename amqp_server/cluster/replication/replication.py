@@ -23,11 +23,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple, Protocol
 
-from amqp_server.cluster.links.messages import DISCARD, HOLDING, INVENTORY, RECORDS, START
+from amqp_server.cluster.links.messages import DISCARD, RECORDS, START
 from amqp_server.cluster.placement import Placement
 
 Records = list[Any]
+Chunk = tuple[Records, int]  # with their size
 Send = Callable[[str, list[Any], int], None]  # disk, message without the queue's id, about its size
+
+NO_MORE: Final[Chunk] = ([], -1)  # stands for the end of a series of chunks
 
 GRACE_TICKS: Final = 4  # for a broken link to a mirror that seems to be running
 STRANDED_TICKS: Final = 12  # before a leader that needs a mirror and reaches none gives way
@@ -38,8 +41,8 @@ MAX_LAG_BYTES: Final = 32 * 1024 * 1024  # of one that is catching up; then conf
 class Differences(Protocol):
     """What the leader held when a session began, against a mirror's inventory."""
 
-    def chunks(self, inventory: Any) -> Iterator[tuple[Records, int] | None]:
-        """Records and their size: first the messages that it lacks, then removals.
+    def chunks(self, inventory: Any) -> Iterator[Chunk | None]:
+        """First the messages that it lacks, then removals.
 
         None means that the next can't be read now.
         """
@@ -59,7 +62,7 @@ class MirrorSession:
         self.number = number
         self.incarnation = incarnation
         self.differences = differences
-        self.chunks: Iterator[tuple[Records, int] | None] | None = None
+        self.chunks: Iterator[Chunk | None] | None = None
         self.is_gapless = False  # the mirror had all earlier batches when this began
         self.has_sent_all = False
         self.is_complete = False  # it has synced all of that
@@ -157,18 +160,15 @@ class Leader:
     def copy_more(self, disk: str) -> None:
         """Send a mirror's next chunk if it has the last. All changes must have been appended."""
         session = self.sessions.get(disk)
-        if (
-            session is None
-            or session.chunks is None
-            or session.held_bytes < session.chunk_end_bytes
-        ):
+        if session is None or session.chunks is None:
             return
-        nothing: tuple[Records, int] = ([], -1)
-        chunk = next(session.chunks, nothing)
+        if session.held_bytes < session.chunk_end_bytes:
+            return
+        chunk = next(session.chunks, NO_MORE)
         if chunk is None:
             return
         records, size_bytes = chunk
-        if size_bytes < 0:
+        if chunk == NO_MORE:
             session.chunks, session.has_sent_all, size_bytes = None, True, 0
         self._send_records(disk, session, records, size_bytes)
         session.chunk_end_bytes = session.sent_bytes
@@ -311,22 +311,3 @@ class Leader:
             if is_complete and self._away_ticks.get(disk, 0) >= STRANDED_TICKS:
                 return Placement(placement.revision, placement.epoch + 1, disk, placement.in_sync)
         return None
-
-
-class Mirror:
-    """One session, from the mirror's side. It ends with its link, or at a later epoch."""
-
-    def __init__(self, leader: str, number: int, epoch: int) -> None:
-        self.leader = leader
-        self.number = number
-        self.epoch = epoch
-
-    def greeting(self, inventory: Any) -> list[Any]:
-        return [INVENTORY, self.number, inventory]
-
-    def accepts(self, disk: str, number: int, known_epoch: int) -> bool:
-        """Whether to apply a batch, and after the sync again whether to answer it."""
-        return disk == self.leader and number == self.number and known_epoch == self.epoch
-
-    def holding(self, index: int, total_bytes: int, is_complete: bool) -> list[Any]:
-        return [HOLDING, self.number, index, total_bytes, is_complete]

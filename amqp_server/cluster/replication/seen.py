@@ -23,12 +23,26 @@ MAX_SPANS: Final = 1024
 _HELD: Final = re.compile(rb"[^\0]+")
 
 
+def held_spans(page: Page) -> list[Span]:
+    start = page.seq(0)
+    return [(start + run.start(), start + run.end()) for run in _HELD.finditer(page.states)]
+
+
+def join_spans(spans: list[Span]) -> list[Span]:
+    """The same numbers, in spans that are in order and apart."""
+    joined: list[Span] = []
+    for first, end in sorted(spans):
+        if joined and first <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((first, end))
+    return joined
+
+
 class Seen:
     def __init__(self, spans: list[list[int]] | None = None) -> None:
         self.is_changed = False
-        self._spans: list[Span] = [
-            (span[0], span[1]) for span in spans or []
-        ]  # in order, and apart
+        self._spans = [(span[0], span[1]) for span in spans or []]  # in order, and apart
         self._added: list[Span] = []
         self._first = self._end = 0  # of the span that is growing
 
@@ -47,8 +61,8 @@ class Seen:
                 self._join()
 
     def add_held(self, page: Page) -> None:
-        for run in _HELD.finditer(page.states):
-            self.add(page.seq(0) + run.start(), page.seq(0) + run.end())
+        for first, end in held_spans(page):
+            self.add(first, end)
 
     def spans(self) -> list[list[int]]:
         self._catch_up()
@@ -85,12 +99,7 @@ class Seen:
             self._join()
 
     def _join(self) -> None:
-        joined: list[Span] = []
-        for first, end in sorted(self._spans + self._added):
-            if joined and first <= joined[-1][1]:
-                joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
-            else:
-                joined.append((first, end))
+        joined = join_spans(self._spans + self._added)
         if len(joined) > MAX_SPANS:  # keep the newest, and the longest of the others
             half = MAX_SPANS // 2
             longest = sorted([(first - end, first, end) for first, end in joined[:-half]])[:half]

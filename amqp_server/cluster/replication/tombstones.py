@@ -9,14 +9,14 @@ A person can also delete a queue without its leader: one that is down, or with i
 That is an order to destroy whatever it holds, so its tombstone names every message.
 """
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
 import msgpack
 
 from amqp_server.broker.catalog import Catalog
-from amqp_server.cluster.replication.copies import ROLES, Copy, held_slots
+from amqp_server.cluster.replication.copies import ROLES, Copy
+from amqp_server.cluster.replication.seen import held_spans, join_spans
 
 SeenSpans = list[Any]  # for each of a copy's backlogs; see `seen`
 
@@ -27,27 +27,15 @@ _KIND = "deleted"
 _PREFIX = msgpack.packb([_KIND, ""])[:-1]
 # Over 10,000 of them. A node that was away for more keeps its old copies in lost+found.
 _MAX_BYTES = 1024 * 1024
-_HELD = re.compile(rb"[^\0]+")
 
 
 def known_to(copy: Copy) -> SeenSpans:
     """All that it has seen or holds. Its record of the former is bounded, and may have gaps."""
-    known = [seen.spans() for seen in copy.seen]
+    known = [[(first, end) for first, end in seen.spans()] for seen in copy.seen]
     for role, backlog in copy.present():
         for page in backlog.pages.values():
-            runs = _HELD.finditer(held_slots(page))
-            known[role] += [[page.seq(0) + run.start(), page.seq(0) + run.end()] for run in runs]
-    return [_joined(spans) for spans in known]
-
-
-def _joined(spans: list[list[int]]) -> list[list[int]]:
-    joined: list[list[int]] = []
-    for first, end in sorted(spans):
-        if joined and first <= joined[-1][1]:
-            joined[-1][1] = max(end, joined[-1][1])
-        else:
-            joined.append([first, end])
-    return joined
+            known[role] += held_spans(page)
+    return [[list(span) for span in join_spans(spans)] for spans in known]
 
 
 class Tombstones:

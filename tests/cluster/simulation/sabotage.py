@@ -6,6 +6,7 @@ from pathlib import Path
 from types import CodeType
 
 from amqp_server.cluster import placement
+from amqp_server.cluster.queues import review
 from amqp_server.cluster.queues.failover import Failover
 from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.queues.mirrors import Mirrors
@@ -116,7 +117,7 @@ SABOTAGES = {
         "paused_leader",
     ),
     "a takeover flags nothing": (
-        Roles._lead,
+        review._lead,
         "start(is_taking_over)",
         "start(False)",
         "consumer_on_a_third_node",

@@ -18,7 +18,7 @@ from librt.strings import read_u16_be, read_u32_be, read_u64_be
 from pamqp import base
 from pamqp.commands import Channel, Connection
 
-from amqp_server.client.errors import ClosedByBroker, ConnectionLost, ProtocolViolation
+from amqp_server.client.errors import ClosedByBroker, ProtocolViolation
 from amqp_server.client.events import ClientEvent, ConfirmEvent, MessageEvent, MethodEvent
 from amqp_server.wire import frames
 from amqp_server.wire.errors import AmqpError, malformed, precondition_failed, unexpected
@@ -31,7 +31,6 @@ _MIN_FRAME_BYTES: Final = 4096
 _MAX_FRAME_BYTES: Final = 16 << 20
 _MAX_BODY_BYTES: Final = 2 << 30
 _MIN_HEADER_BYTES: Final = 14
-_MAX_SILENT_TICKS: Final = 4
 _PUBLISH_START: Final = frames.PUBLISH.to_bytes(4) + b"\0\0"
 _CAPABILITIES: Final = {
     "authentication_failure_close": True,
@@ -54,12 +53,9 @@ class OutgoingConnection:
     and nothing is sent.
     """
 
-    def __init__(
-        self, vhost: str, user: str, password: str, name: str, heartbeat_s: int = 0
-    ) -> None:
+    def __init__(self, vhost: str, user: str, password: str, name: str) -> None:
         self.output = Output()
         self.output.raw(frames.PROTOCOL_HEADER)
-        self.heartbeat_s = heartbeat_s
         client = Table.of({"connection_name": name, "capabilities": _CAPABILITIES})
         login = to_bytes(f"\0{user}\0{password}")
         self._start_ok = _encode(Connection.StartOk, client, "PLAIN", login, "en_US")
@@ -68,7 +64,6 @@ class OutgoingConnection:
         self._arriving: list[MessageEvent | None] = [None]  # each channel's unfinished message
         self._data = b""
         self._at = 0
-        self._silent_ticks = 0
 
     def is_open(self, channel: int) -> bool:
         return channel in self._open_channels
@@ -102,21 +97,9 @@ class OutgoingConnection:
         """Send nothing more, not even a goodbye."""
         self._open_channels.clear()
 
-    def tick(self) -> None:
-        """Send a heartbeat, and raise `ConnectionLost` after two intervals of silence.
-
-        If `heartbeat_s` isn't 0, the driver calls this twice in each such interval.
-        """
-        self._silent_ticks += 1
-        if self._silent_ticks > _MAX_SILENT_TICKS:
-            raise ConnectionLost(f"the broker missed its heartbeats of {self.heartbeat_s} s")
-        if self.is_open(0) and not self.output.size_bytes:
-            self.output.frame(HEARTBEAT, 0, b"")
-
     def feed(self, data: bytes | memoryview) -> None:
         """`data` is copied, so the driver may use its buffer again."""
         self._data, self._at = b"".join([self._data[self._at :], data]), 0
-        self._silent_ticks = 0
 
     def next_event(self) -> ClientEvent | None:
         """None if more bytes are needed. Raises `ClosedByBroker` or `ProtocolViolation`."""
@@ -195,7 +178,7 @@ class OutgoingConnection:
         elif index == Connection.Tune.index:
             frame_max = min(max(values[1] or _MAX_FRAME_BYTES, _MIN_FRAME_BYTES), _MAX_FRAME_BYTES)
             self.output.frame_max = frame_max
-            self.send(0, Connection.TuneOk, values[0], frame_max, self.heartbeat_s)
+            self.send(0, Connection.TuneOk, values[0], frame_max, 0)  # no heartbeats
             self.output.frame(METHOD, 0, self._open_vhost)
         else:
             return MethodEvent(channel, index, values)

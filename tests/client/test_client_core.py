@@ -10,7 +10,7 @@ from pamqp.commands import Basic, Channel, Connection, Queue
 
 from amqp_server.client.confirm_window import ConfirmWindow
 from amqp_server.client.connection import OutgoingConnection
-from amqp_server.client.errors import ClientError, ClosedByBroker, ConnectionLost, ProtocolViolation
+from amqp_server.client.errors import ClientError, ClosedByBroker, ProtocolViolation
 from amqp_server.wire.errors import AmqpError
 from amqp_server.wire.frames import BODY, HEADER, HEARTBEAT, METHOD, join_address
 from amqp_server.wire.methods import encode_method
@@ -54,7 +54,7 @@ def sent(connection):
 
 
 def logging_in():
-    connection = OutgoingConnection("shop", "alice", "secret", "a test", heartbeat_s=10)
+    connection = OutgoingConnection("shop", "alice", "secret", "a test")
     start = method(0, Connection.Start, 0, 9, NO_ARGUMENTS, b"PLAIN", b"en_US")
     assert events(connection, start + method(0, Connection.Tune, 7, 4096, 60)) == []
     return connection
@@ -71,7 +71,7 @@ def test_it_logs_in_by_itself():
     connection = logging_in()
     _, start_ok, tune_ok, opening = sent(connection)
     assert start_ok.response == "\0alice\0secret"
-    assert (tune_ok.channel_max, tune_ok.frame_max, tune_ok.heartbeat) == (7, 4096, 10)
+    assert (tune_ok.channel_max, tune_ok.frame_max, tune_ok.heartbeat) == (7, 4096, 0)
     assert opening.virtual_host == "shop"
     (event,) = events(connection, method(0, Connection.OpenOk))
     assert event.index == Connection.OpenOk.index
@@ -124,17 +124,6 @@ def test_a_name_that_is_too_long_is_refused_and_nothing_is_sent():
     with pytest.raises(AmqpError, match="255"):
         connection.send(1, Queue.Purge, "q" * 256, False)
     assert sent(connection) == []
-
-
-def test_it_sends_heartbeats_and_gives_up_after_two_silent_intervals():
-    connection = with_two_channels()
-    for _ in range(2):
-        connection.feed(frame(HEARTBEAT, 0, b""))
-        for _ in range(4):
-            connection.tick()
-            assert [each.name for each in sent(connection)] == ["Heartbeat"]
-    with pytest.raises(ConnectionLost):
-        connection.tick()
 
 
 @pytest.mark.parametrize(

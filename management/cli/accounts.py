@@ -6,10 +6,9 @@ from typing import Any
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Exit, Failure, with_api
-from amqp_server.management.cli.options import call, delete_each, fetch, quoted
-from amqp_server.management.cli.output import Columns, Item, say, show
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.cli.api import Api, ApiGroup, Exit, Failure
+from amqp_server.management.cli.output import Columns, Item, quoted, say, show
+from amqp_server.management.client import api_path
 
 _USER_COLUMNS: Columns = {"name": "name", "tags": "tags", "limits": "limits"}
 _VHOST_COLUMNS: Columns = {
@@ -37,14 +36,14 @@ def _new_password(from_stdin: bool) -> str:
     return password
 
 
-def _refuse_existing(api: ApiClient, kind: str, name: str) -> None:
+def _refuse_existing(api: Api, kind: str, name: str) -> None:
     """Fail if the user or vhost exists, because the API's PUT would overwrite it."""
     if api.try_get(api_path(f"{kind}s", name), [404]) is not None:
         raise Failure(f"{kind} '{name}' already exists")
 
 
-def _find(api: ApiClient, kind: str, name: str) -> Any:
-    return call(api, "GET", api_path(f"{kind}s", name), f"{kind} '{name}'")
+def _find(api: Api, kind: str, name: str) -> Any:
+    return api.call("GET", api_path(f"{kind}s", name), f"{kind} '{name}'")
 
 
 def _check_limit(_ctx: click.Context, _param: click.Parameter, text: str | None) -> str | None:
@@ -57,7 +56,7 @@ def _limit_option(name: str) -> options.Decorator:
     return click.option(name, metavar=f"N|{_NO_LIMIT}", callback=_check_limit)
 
 
-def _set_limits(api: ApiClient, kind: str, name: str, limits: dict[str, str | None]) -> None:
+def _set_limits(api: Api, kind: str, name: str, limits: dict[str, str | None]) -> None:
     given = {key.replace("_", "-"): text for key, text in limits.items() if text is not None}
     if not given:
         raise click.UsageError("Give a limit to set.")
@@ -71,21 +70,18 @@ def _set_limits(api: ApiClient, kind: str, name: str, limits: dict[str, str | No
         say(f"Set {limit} of {kind} '{name}' to {text}.")
 
 
-def _with_limits(api: ApiClient, kind: str) -> list[Item]:
-    limits = {item[kind]: item["value"] for item in fetch(api, f"{kind}-limits")}
-    items = fetch(api, f"{kind}s")
+def _with_limits(api: Api, kind: str) -> list[Item]:
+    limits = {item[kind]: item["value"] for item in api.fetch(f"{kind}-limits")}
+    items = api.fetch(f"{kind}s")
     return [item | {"limits": limits.get(item["name"], {})} for item in items]
 
 
-@click.group()
-def user() -> None:
-    """Manage users, their passwords, tags and limits."""
+user = ApiGroup("user", help="Manage users, their passwords, tags and limits.")
 
 
 @user.command("list")
 @options.json_option
-@with_api
-def list_users(api: ApiClient, as_json: bool) -> None:
+def list_users(api: Api, as_json: bool) -> None:
     """Show users, without their password hashes."""
     users = [{key: item[key] for key in _USER_COLUMNS} for item in _with_limits(api, "user")]
     show(users, _USER_COLUMNS, as_json, "users")
@@ -102,9 +98,8 @@ def list_users(api: ApiClient, as_json: bool) -> None:
 )
 @_stdin_option
 @click.option("--no-password", is_flag=True, help="For one who logs in by client certificate.")
-@with_api
 def add_user(
-    api: ApiClient, name: str, tags: tuple[str, ...], password_stdin: bool, no_password: bool
+    api: Api, name: str, tags: tuple[str, ...], password_stdin: bool, no_password: bool
 ) -> None:
     """Create a user, who can do nothing until `permission set`."""
     if no_password and password_stdin:
@@ -118,8 +113,7 @@ def add_user(
 @user.command("set-password")
 @options.name_argument
 @_stdin_option
-@with_api
-def set_password(api: ApiClient, name: str, password_stdin: bool) -> None:
+def set_password(api: Api, name: str, password_stdin: bool) -> None:
     """Change a user's password."""
     body = {"tags": _find(api, "user", name)["tags"], "password": _new_password(password_stdin)}
     api.request("PUT", api_path("users", name), body)
@@ -129,8 +123,7 @@ def set_password(api: ApiClient, name: str, password_stdin: bool) -> None:
 @user.command("set-tags")
 @options.name_argument
 @click.argument("tags", nargs=-1, metavar="[TAG]...")
-@with_api
-def set_tags(api: ApiClient, name: str, tags: tuple[str, ...]) -> None:
+def set_tags(api: Api, name: str, tags: tuple[str, ...]) -> None:
     """Replace a user's tags, which decide what they may do in the HTTP API."""
     before = _find(api, "user", name)
     secret = {key: before[key] for key in ("password_hash", "hashing_algorithm")}
@@ -142,29 +135,24 @@ def set_tags(api: ApiClient, name: str, tags: tuple[str, ...]) -> None:
 @options.name_argument
 @_limit_option("--max-connections")
 @_limit_option("--max-channels")
-@with_api
-def set_user_limits(api: ApiClient, name: str, **limits: Any) -> None:
+def set_user_limits(api: Api, name: str, **limits: Any) -> None:
     """Set or lift a user's limits."""
     _set_limits(api, "user", name, limits)
 
 
 @user.command("delete")
 @options.names_argument
-@with_api
-def delete_users(api: ApiClient, names: tuple[str, ...]) -> None:
+def delete_users(api: Api, names: tuple[str, ...]) -> None:
     """Delete users, and close their connections."""
-    delete_each(api, {f"user '{name}'": api_path("users", name) for name in names})
+    api.delete_each({f"user '{name}'": api_path("users", name) for name in names})
 
 
-@click.group()
-def vhost() -> None:
-    """Manage virtual hosts and their limits."""
+vhost = ApiGroup("vhost", help="Manage virtual hosts and their limits.")
 
 
 @vhost.command("list")
 @options.json_option
-@with_api
-def list_vhosts(api: ApiClient, as_json: bool) -> None:
+def list_vhosts(api: Api, as_json: bool) -> None:
     """Show virtual hosts."""
     show(_with_limits(api, "vhost"), _VHOST_COLUMNS, as_json, "vhosts")
 
@@ -172,8 +160,7 @@ def list_vhosts(api: ApiClient, as_json: bool) -> None:
 @vhost.command("add")
 @options.name_argument
 @click.option("--description", default="")
-@with_api
-def add_vhost(api: ApiClient, name: str, description: str) -> None:
+def add_vhost(api: Api, name: str, description: str) -> None:
     """Create a virtual host."""
     _refuse_existing(api, "vhost", name)
     api.request("PUT", api_path("vhosts", name), {"description": description})
@@ -184,8 +171,7 @@ def add_vhost(api: ApiClient, name: str, description: str) -> None:
 @options.name_argument
 @_limit_option("--max-connections")
 @_limit_option("--max-queues")
-@with_api
-def set_vhost_limits(api: ApiClient, name: str, **limits: Any) -> None:
+def set_vhost_limits(api: Api, name: str, **limits: Any) -> None:
     """Set or lift a virtual host's limits."""
     _set_limits(api, "vhost", name, limits)
 
@@ -193,8 +179,7 @@ def set_vhost_limits(api: ApiClient, name: str, **limits: Any) -> None:
 @vhost.command("delete")
 @options.names_argument
 @options.yes_option
-@with_api
-def delete_vhosts(api: ApiClient, names: tuple[str, ...], yes: bool) -> None:
+def delete_vhosts(api: Api, names: tuple[str, ...], yes: bool) -> None:
     """Delete virtual hosts, with everything in them."""
     options.confirm(f"Delete {quoted(names)}, and every queue and message there?", yes)
-    delete_each(api, {f"vhost '{name}'": api_path("vhosts", name) for name in names})
+    api.delete_each({f"vhost '{name}'": api_path("vhosts", name) for name in names})

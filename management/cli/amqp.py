@@ -10,8 +10,7 @@ import click
 from amqp_server.client.address import BrokerAddress
 from amqp_server.client.blocking import BlockingClient
 from amqp_server.client.errors import ClosedByBroker, ConnectionLost, ProtocolViolation
-from amqp_server.management.cli.api import Exit, Failure
-from amqp_server.management.cli.options import fetch_overview
+from amqp_server.management.cli.api import Api, Exit, Failure
 from amqp_server.management.client import ApiClient, is_loopback
 from amqp_server.wire.errors import AmqpError
 
@@ -29,9 +28,9 @@ port_option = partial(
 )
 
 
-def find_listener(api: ApiClient) -> tuple[str, int]:
+def find_listener(api: Api) -> tuple[str, int]:
     """The host and port for AMQP. If the API's URL is https, only a TLS listener will do."""
-    overview = fetch_overview(api)
+    overview = api.overview()
     protocol = "amqp/ssl" if api.tls else "amqp"
     for listener in overview.get("listeners", []):
         if (listener["protocol"], listener["node"]) == (protocol, overview["node"]):
@@ -64,7 +63,7 @@ def connected(
 
 @contextmanager
 def patient_client(
-    api: ApiClient, vhost: str, port: int | None, command: str
+    api: Api, vhost: str, port: int | None, command: str
 ) -> Iterator[BlockingClient]:
     """A client with no timeout after the login, for `publish` and `consume`."""
     host, port = (api.host, port) if port else find_listener(api)

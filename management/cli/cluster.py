@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Exit, Failure, with_api
+from amqp_server.management.cli.api import Api, ApiGroup, Exit, Failure, located
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.output import (
     Columns,
@@ -19,7 +19,7 @@ from amqp_server.management.cli.output import (
     show,
 )
 from amqp_server.management.cli.status import fail_if_down, node_trouble
-from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.client import Refused, api_path
 
 _QUEUE_FIELDS = "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing"
 _QUEUES_NAMED = 20
@@ -62,7 +62,7 @@ _QUEUE_COLUMNS: Columns = {
 }
 
 
-def _delay_queues(api: ApiClient) -> list[Item]:
+def _delay_queues(api: Api) -> list[Item]:
     return [
         exchange["delays"] | {"vhost": exchange["vhost"], "name": f"{exchange['name']} (delays)"}
         for exchange in api.get(api_path("exchanges"), columns="vhost,name,delays")
@@ -70,12 +70,10 @@ def _delay_queues(api: ApiClient) -> list[Item]:
     ]
 
 
-@click.group()
-def cluster() -> None:
-    """Try out a cluster, see how it is, and take nodes out of it."""
+cluster = ApiGroup("cluster", help="Try out a cluster, see how it is, and take nodes out of it.")
 
 
-@cluster.command()
+@cluster.command(cls=click.Command)
 @click.option("--nodes", type=click.IntRange(1, 9), default=3, show_default=True)
 @click.option(
     "--port", type=click.IntRange(0, 65000), default=5672, help="For AMQP.  [default: 5672]"
@@ -88,29 +86,25 @@ def dev(nodes: int, port: int, http_port: int, data_dir: Path | None) -> None:
     The ports are the first node's, and each further node takes the next; 0 takes any free ones.
     Without --data-dir, all data is deleted at the end.
     """
-    from amqp_server.management.dev_cluster import (  # not for the other commands
-        DevError,
-        run_cluster,
-    )
+    from amqp_server.management import dev_cluster  # not for the other commands
 
     try:
-        run_cluster(nodes, port, http_port, data_dir, say)
-    except (DevError, OSError) as error:
+        dev_cluster.run_cluster(nodes, port, http_port, data_dir, say)
+    except (dev_cluster.DevError, OSError) as error:
         raise Failure(str(error)) from None
 
 
 @cluster.command()
 @options.json_option
-@with_api
-def status(api: ApiClient, as_json: bool) -> None:
+def status(api: Api, as_json: bool) -> None:
     """Show the nodes, and the queues that are down or short of copies.
 
     Exits with 7 while a queue is down, or etcd's keys have yet to be rebuilt.
     """
-    overview = options.fetch_overview(api)
+    overview = api.overview()
     if "cluster" not in overview:
         raise Failure(f"the broker at {api.url} is not a node of an amqp-server cluster")
-    nodes = options.fetch(api, "nodes")
+    nodes = api.fetch("nodes")
     try:
         queues = api.get(api_path("queues"), columns=_QUEUE_FIELDS)
         delays = _delay_queues(api)
@@ -134,7 +128,7 @@ def status(api: ApiClient, as_json: bool) -> None:
 def _name_queues(heading: str, queues: list[Item], err: bool = False) -> None:
     say(heading, err=err)
     for queue in queues[:_QUEUES_NAMED]:
-        place = options.located(queue.get("kind", "queue"), queue["name"], queue["vhost"])
+        place = located(queue.get("kind", "queue"), queue["name"], queue["vhost"])
         lack = f": may be missing {queue['may_be_missing']}" if "may_be_missing" in queue else ""
         say(f"  {place}{lack}", err=err)
     if len(queues) > _QUEUES_NAMED:
@@ -145,8 +139,7 @@ def _name_queues(heading: str, queues: list[Item], err: bool = False) -> None:
 @click.argument("node", type=options.NAME)
 @click.option("--undo", is_flag=True, help="Let it lead new queues again, as a restart does.")
 @click.option("--timeout", type=options.Seconds(0), default=600, help="In seconds.  [default: 600]")
-@with_api
-def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
+def drain(api: Api, node: str, undo: bool, timeout: float) -> None:
     """Hand a node's queues over to their mirrors, before maintenance. Its clients stay.
 
     Fails if stopping the node would then stop a queue.
@@ -173,8 +166,7 @@ def drain(api: ApiClient, node: str, undo: bool, timeout: float) -> None:
 @cluster.command()
 @click.argument("node", type=options.NAME)
 @options.yes_option
-@with_api
-def promote(api: ApiClient, node: str, yes: bool) -> None:
+def promote(api: Api, node: str, yes: bool) -> None:
     """Go on with a node's copies of the queues that are down."""
     path = api_path("nodes", node, "promote")
     if not (queues := api.request("POST", path, dry_run="true")["queues"]):
@@ -190,8 +182,7 @@ def promote(api: ApiClient, node: str, yes: bool) -> None:
 @cluster.command()
 @click.argument("node", type=options.NAME)
 @options.yes_option
-@with_api
-def forget(api: ApiClient, node: str, yes: bool) -> None:
+def forget(api: Api, node: str, yes: bool) -> None:
     """Remove a stopped node for good, with the queues that only it has."""
     path = api_path("nodes", node)
     plan = api.request("DELETE", path, dry_run="true")

@@ -18,10 +18,9 @@ from amqp_server.client.blocking import BlockingClient
 from amqp_server.client.events import ClientEvent, MessageEvent
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
-from amqp_server.management.cli.api import Exit, Failure, with_api
+from amqp_server.management.cli.api import Api, ApiCommand, Exit, Failure
 from amqp_server.management.cli.consume_output import as_json_line, for_terminal, write_out
 from amqp_server.management.cli.output import Item, progress
-from amqp_server.management.client import ApiClient
 from amqp_server.wire.errors import AmqpError
 from amqp_server.wire.properties import Properties
 from amqp_server.wire.tables import MAX_DEPTH, Table, skip_field
@@ -91,7 +90,7 @@ def _subscription(client_id: str | None, topic: str | None, exchange: str | None
     return {key: value for key, value in terms.items() if value is not None}
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @click.argument("queue", type=options.NAME)
 @options.vhost_option
 @click.option("-n", "--count", type=click.IntRange(1), help="Stop after this many messages.")
@@ -107,9 +106,8 @@ def _subscription(client_id: str | None, topic: str | None, exchange: str | None
 @click.option("-e", "--exchange", help="And where.  [default: amq.topic]")
 @click.option("--json", "as_json", is_flag=True, help="A JSON object a line, with the properties.")
 @port_option()
-@with_api
 def consume(
-    api: ApiClient,
+    api: Api,
     queue: str,
     vhost: str,
     count: int | None,

@@ -9,11 +9,10 @@ import click
 
 from amqp_server.broker.auth.passwords import SCRYPT
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Failure, with_api
+from amqp_server.management.cli.api import Api, ApiGroup, Failure, within
 from amqp_server.management.cli.empty_values import NonEmptyPath
-from amqp_server.management.cli.options import call, within
 from amqp_server.management.cli.output import Item, print_json, progress, say
-from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.client import Refused, api_path
 from amqp_server.management.definitions.fields import parse_object
 from amqp_server.wire.errors import AmqpError
 
@@ -56,25 +55,25 @@ def _contents(document: Item) -> str:
     return ", ".join(counts) or "nothing"
 
 
-def _missing(api: ApiClient, vhost: str | None) -> str:
-    return f"vhost '{vhost}'" if vhost else f"HTTP API at {api.url}"
+def _missing(vhost: str | None) -> str:
+    return f"vhost '{vhost}'" if vhost else ""
 
 
-@click.group()
-def definitions() -> None:
-    """Export and import users, vhosts, permissions, policies, queues, exchanges and bindings."""
+definitions = ApiGroup(
+    "definitions",
+    help="Export and import users, vhosts, permissions, policies, queues, exchanges and bindings.",
+)
 
 
 @definitions.command("export")
 @click.argument("file", type=_FILE, default="-")
 @options.vhost_filter
-@with_api
-def export_definitions(api: ApiClient, file: Path, vhost: str | None) -> None:
+def export_definitions(api: Api, file: Path, vhost: str | None) -> None:
     """Write the definitions to FILE, or to stdout."""
     if vhost:  # RabbitMQ's export calls an unknown one a bad request
-        call(api, "GET", api_path("vhosts", vhost), _missing(api, vhost))
+        api.call("GET", api_path("vhosts", vhost), _missing(vhost))
     with progress("Exporting"):
-        document = call(api, "GET", within(vhost, "definitions"), _missing(api, vhost))
+        document = api.call("GET", within(vhost, "definitions"), _missing(vhost))
     if file == _STANDARD:
         print_json(document)
         return
@@ -90,9 +89,8 @@ def export_definitions(api: ApiClient, file: Path, vhost: str | None) -> None:
 @click.option("-V", "--vhost", type=options.NAME, help="Where to put the export of one vhost.")
 @click.option("--skip-unsupported", is_flag=True, help="Leave out what can't be honoured.")
 @options.json_option
-@with_api
 def import_definitions(
-    api: ApiClient, file: Path, vhost: str | None, skip_unsupported: bool, as_json: bool
+    api: Api, file: Path, vhost: str | None, skip_unsupported: bool, as_json: bool
 ) -> None:
     """Apply an export, from this broker or RabbitMQ: all of it, or nothing. - reads stdin."""
     document = _read(file)
@@ -101,14 +99,14 @@ def import_definitions(
     send_definitions(api, document, vhost, skip_unsupported, as_json)
 
 
-def _refuse_lockout(api: ApiClient, document: Item) -> None:
+def _refuse_lockout(api: Api, document: Item) -> None:
     users = document.get("users")
     is_replaced = isinstance(users, list) and any(
         isinstance(user, dict)
         and (user.get("name"), user.get("hashing_algorithm")) == (api.user, SCRYPT)
         for user in users
     )
-    if is_replaced and not options.is_amqp_server(api):
+    if is_replaced and not api.is_amqp_server():
         raise Failure(
             f"this would lock '{api.user}' out of {api.url}, which can't check an scrypt hash; "
             "nothing was imported. Take that user out of the file"
@@ -116,13 +114,13 @@ def _refuse_lockout(api: ApiClient, document: Item) -> None:
 
 
 def send_definitions(
-    api: ApiClient, document: Item, vhost: str | None, skip_unsupported: bool, as_json: bool
+    api: Api, document: Item, vhost: str | None, skip_unsupported: bool, as_json: bool
 ) -> None:
     path = within(vhost, "definitions")
     query = {"skip_unsupported": "true"} if skip_unsupported else {}
     try:
         with progress("Importing"):
-            answer = call(api, "POST", path, _missing(api, vhost), document, **query)
+            answer = api.call("POST", path, _missing(vhost), document, **query)
     except Refused as error:
         if not error.problems:
             raise

@@ -5,11 +5,10 @@ from typing import Any
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Exit, Failure, with_api
-from amqp_server.management.cli.options import call, delete_each, fetch, located
+from amqp_server.management.cli.api import Api, ApiGroup, Exit, Failure, located
 from amqp_server.management.cli.output import Columns, Item, flags, say, show
 from amqp_server.management.cli.peek import peek_exchange
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 
 _EXCHANGE_COLUMNS: Columns = {
     "vhost": "vhost",
@@ -31,12 +30,10 @@ _BINDING_COLUMNS: Columns = {
 }
 
 
-@click.group(commands=[peek_exchange])
-def exchange() -> None:
-    """List, declare and delete exchanges."""
+exchange = ApiGroup("exchange", [peek_exchange], help="List, declare and delete exchanges.")
 
 
-options.add_list_command(exchange, "exchanges", _EXCHANGE_COLUMNS, "Show exchanges.")
+exchange.add_list_command("exchanges", _EXCHANGE_COLUMNS, "Show exchanges.")
 
 
 @exchange.command("declare")
@@ -53,10 +50,9 @@ options.add_list_command(exchange, "exchanges", _EXCHANGE_COLUMNS, "Show exchang
 @click.option("--auto-delete", is_flag=True, help="Delete it when its last binding goes.")
 @click.option("--internal", is_flag=True, help="Take messages from other exchanges only.")
 @options.arguments_option
-@with_api
-def declare_exchange(api: ApiClient, name: str, vhost: str, **settings: object) -> None:
+def declare_exchange(api: Api, name: str, vhost: str, **settings: object) -> None:
     """Create an exchange, unless it exists with the same settings."""
-    call(api, "PUT", api_path("exchanges", vhost, name), f"vhost '{vhost}'", settings)
+    api.call("PUT", api_path("exchanges", vhost, name), f"vhost '{vhost}'", settings)
     say(f"Declared {located('exchange', name, vhost)}.")
 
 
@@ -64,25 +60,21 @@ def declare_exchange(api: ApiClient, name: str, vhost: str, **settings: object) 
 @options.names_argument
 @options.vhost_option
 @click.option("--if-unused", is_flag=True, help="Refuse if it has bindings.")
-@with_api
-def delete_exchanges(api: ApiClient, names: tuple[str, ...], vhost: str, if_unused: bool) -> None:
+def delete_exchanges(api: Api, names: tuple[str, ...], vhost: str, if_unused: bool) -> None:
     """Delete exchanges, with their bindings."""
     paths = {located("exchange", name, vhost): api_path("exchanges", vhost, name) for name in names}
-    delete_each(api, paths, **options.conditions(if_unused=if_unused))
+    api.delete_each(paths, if_unused=if_unused)
 
 
-@click.group()
-def binding() -> None:
-    """List, declare and delete bindings."""
+binding = ApiGroup("binding", help="List, declare and delete bindings.")
 
 
 @binding.command("list")
 @options.vhost_filter
 @options.json_option
-@with_api
-def list_bindings(api: ApiClient, vhost: str | None, as_json: bool) -> None:
+def list_bindings(api: Api, vhost: str | None, as_json: bool) -> None:
     """Show bindings, except each queue's own to the default exchange."""
-    bindings = [item for item in fetch(api, "bindings", vhost) if item["source"]]
+    bindings = [item for item in api.fetch("bindings", vhost) if item["source"]]
     show(bindings, _BINDING_COLUMNS, as_json, "bindings")
 
 
@@ -108,8 +100,7 @@ _binding_parameters = options.combined(
 
 @binding.command("declare")
 @_binding_parameters
-@with_api
-def declare_binding(api: ApiClient, key: str, arguments: Item, **where: Any) -> None:
+def declare_binding(api: Api, key: str, arguments: Item, **where: Any) -> None:
     """Route messages from the exchange SOURCE to the queue DESTINATION.
 
     \b
@@ -117,19 +108,18 @@ def declare_binding(api: ApiClient, key: str, arguments: Item, **where: Any) -> 
     """
     ends = _Ends(**where)
     body = {"routing_key": key, "arguments": arguments}
-    call(api, "POST", api_path(*ends.parts), ends.either, body)
+    api.call("POST", api_path(*ends.parts), ends.either, body)
     say(f"Declared binding '{key}' {ends.text}.")
 
 
 @binding.command("delete")
 @_binding_parameters
-@with_api
-def delete_binding(api: ApiClient, key: str, arguments: Item, **where: Any) -> None:
+def delete_binding(api: Api, key: str, arguments: Item, **where: Any) -> None:
     """Delete the binding that has this key and these arguments."""
     ends = _Ends(**where)
     what = f"binding '{key}' {ends.text}"
-    with_key = [b for b in call(api, "GET", api_path(*ends.parts), what) if b["routing_key"] == key]
+    with_key = [b for b in api.call("GET", api_path(*ends.parts), what) if b["routing_key"] == key]
     for item in with_key:
         if item["arguments"] == arguments:
-            return delete_each(api, {what: api_path(*ends.parts, item["properties_key"])})
+            return api.delete_each({what: api_path(*ends.parts, item["properties_key"])})
     raise Failure(f"found no {what}{' with those arguments' if with_key else ''}", Exit.NOT_FOUND)

@@ -7,20 +7,13 @@ import click
 
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import find_listener, port_option
-from amqp_server.management.cli.api import Exit, Failure, connect, errors_explained, with_api
+from amqp_server.management.cli.api import Api, ApiCommand, Exit, Failure, located
 from amqp_server.management.cli.definitions import send_definitions
 from amqp_server.management.cli.empty_values import NonEmptyPath
-from amqp_server.management.cli.migrate_messages import (
-    carry,
-    consumed,
-    fetched,
-    opened,
-    queue_counts,
-)
+from amqp_server.management.cli.migrate_messages import move_queue
 from amqp_server.management.cli.migration_plan import MigrationPlan
-from amqp_server.management.cli.options import call, fetch, fetch_overview, is_amqp_server, located
 from amqp_server.management.cli.output import Item, counted, progress, say
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 
 _EXPORT_TIMEOUT_S = 300
 
@@ -40,8 +33,8 @@ def _only(document: Item, vhost: str) -> Item:
     return part
 
 
-def _require_our_broker(api: ApiClient) -> None:
-    if not is_amqp_server(api):
+def _require_our_broker(api: Api) -> None:
+    if not api.is_amqp_server():
         raise Failure(
             f"{api.url} is not an amqp-server, and this command only moves in to one; nothing "
             "was changed. Are --from and --url the wrong way round?",
@@ -49,9 +42,9 @@ def _require_our_broker(api: ApiClient) -> None:
         )
 
 
-def _plan(api: ApiClient, source: Item, overwrite: bool) -> Item:
+def _plan(api: Api, source: Item, overwrite: bool) -> Item:
     with progress("Comparing"):
-        here = call(api, "GET", api_path("definitions"), f"HTTP API at {api.url}")
+        here = api.call("GET", api_path("definitions"))
     plan = MigrationPlan(source, here, api.user, overwrite)
     for note in sorted(plan.notes):
         say(note, err=True)
@@ -60,28 +53,8 @@ def _plan(api: ApiClient, source: Item, overwrite: bool) -> Item:
     return plan.document
 
 
-def _move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue: Item) -> None:
-    name, vhost = queue["name"], queue["vhost"]
-    with opened(old, listener, vhost) as source:
-        total, consumers = queue_counts(source, name)
-        if consumers:  # even if the queue is empty, they may requeue what they hold
-            raise Failure(f"it has {counted(consumers, 'consumer')} there; stop them first")
-        if not total:
-            return
-        arrivals = (fetched if queue["auto_delete"] else consumed)(source, name, total)
-        with progress("Moving", total) as advance:
-            path = api_path("queues", vhost, name, "contents")
-            moved, stopped = carry(source, arrivals, api, path, advance)
-        left = 0 if stopped else queue_counts(source, name)[0]
-    say(f"Moved {counted(moved, 'message')} of {located('queue', name, vhost)}.")
-    if stopped or left:
-        raise Failure(stopped or f"it has {counted(left, 'message')} left; stop its publishers")
-
-
-def _move_messages(
-    api: ApiClient, old: ApiClient, listener: tuple[str, int], queues: list[Item]
-) -> None:
-    here = {(queue["vhost"], queue["name"]) for queue in fetch(api, "queues")}
+def _move_messages(api: Api, old: Api, listener: tuple[str, int], queues: list[Item]) -> None:
+    here = {(queue["vhost"], queue["name"]) for queue in api.fetch("queues")}
     unfinished = 0
     for queue in queues:
         what = located("queue", queue["name"], queue["vhost"])
@@ -89,7 +62,7 @@ def _move_messages(
             say(f"Left the messages of {what}: it doesn't exist here.", err=True)
             continue
         try:
-            _move_queue(api, old, listener, queue)
+            move_queue(api, old, listener, queue)
         except Failure as failure:
             if failure.exit_code == Exit.UNREACHABLE:
                 raise
@@ -99,7 +72,7 @@ def _move_messages(
         raise Failure(f"messages remain in {counted(unfinished, 'queue')}; run this again for them")
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @click.option(
     "--from",
     "from_url",
@@ -115,9 +88,8 @@ def _move_messages(
 @click.option("--skip-unsupported", is_flag=True, help="Leave out what can't be honoured.")
 @click.option("--overwrite", is_flag=True, help="Undo changes made here since an earlier run.")
 @options.yes_option
-@with_api
 def migrate(
-    api: ApiClient,
+    api: Api,
     from_url: str,
     from_ca_file: Path | None,
     amqp_port: int | None,
@@ -133,12 +105,12 @@ def migrate(
     amqp-server migrate --from http://admin@old-rabbit:15672 --messages
     """
     _require_our_broker(api)
-    with closing(connect(from_url, from_ca_file, _EXPORT_TIMEOUT_S)) as old, errors_explained(old):
+    with closing(Api(from_url, from_ca_file, _EXPORT_TIMEOUT_S)) as old, old.errors_explained():
         if old.url == api.url:
             raise Failure("--from and --url name the same broker", Exit.USAGE)
-        fetch_overview(old)
+        old.overview()
         with progress("Exporting"):
-            document = call(old, "GET", api_path("definitions"), f"HTTP API at {old.url}")
+            document = old.call("GET", api_path("definitions"))
         listener = find_listener(old) if messages and not amqp_port else (old.host, amqp_port or 0)
     document = _plan(api, _only(document, vhost) if vhost else document, overwrite)
     if messages:

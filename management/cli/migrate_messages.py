@@ -5,7 +5,7 @@ loses nothing, but may leave one batch in both brokers. Messages are passed on a
 decoding them would change integer widths, floats and strings that aren't UTF-8.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgpack
@@ -15,8 +15,9 @@ from amqp_server.client.blocking import BlockingClient
 from amqp_server.client.errors import ClosedByBroker
 from amqp_server.client.events import ClientEvent, MessageEvent
 from amqp_server.management.cli.amqp import CHANNEL, connected
-from amqp_server.management.cli.api import Exit, Failure
-from amqp_server.management.client import ApiClient
+from amqp_server.management.cli.api import Exit, Failure, located
+from amqp_server.management.cli.output import Item, counted, progress, say
+from amqp_server.management.client import ApiClient, api_path
 from amqp_server.wire.frames import exchange_of, routing_key_of
 from amqp_server.wire.tables import NO_ARGUMENTS
 
@@ -108,21 +109,27 @@ def _batches(arrivals: Arrivals) -> Iterator[list[MessageEvent]]:
         yield batch
 
 
-def carry(
-    source: BlockingClient,
-    arrivals: Arrivals,
-    api: ApiClient,
-    path: str,
-    advance: Callable[[int], None],
-) -> tuple[int, str | None]:
-    """Return how many messages were moved, and the reason if this broker refused the rest."""
-    moved = 0
-    for batch in _batches(arrivals):
-        answer = api.request("POST", path, msgpack.packb(list(map(parts_of, batch))))
-        if accepted := answer["accepted"]:
-            source.send(CHANNEL, Basic.Ack, batch[accepted - 1].tag, True)
-            advance(accepted)
-            moved += accepted
-        if answer["stopped"]:
-            return moved, answer["stopped"]
-    return moved, None
+def move_queue(api: ApiClient, old: ApiClient, listener: tuple[str, int], queue: Item) -> None:
+    """Raises `Failure` if messages remain at the source."""
+    name, vhost = queue["name"], queue["vhost"]
+    path, moved, stopped = api_path("queues", vhost, name, "contents"), 0, None
+    with opened(old, listener, vhost) as source:
+        total, consumers = queue_counts(source, name)
+        if consumers:  # even if the queue is empty, they may requeue what they hold
+            raise Failure(f"it has {counted(consumers, 'consumer')} there; stop them first")
+        if not total:
+            return
+        arrivals = (fetched if queue["auto_delete"] else consumed)(source, name, total)
+        with progress("Moving", total) as advance:
+            for batch in _batches(arrivals):
+                answer = api.request("POST", path, msgpack.packb(list(map(parts_of, batch))))
+                if accepted := answer["accepted"]:
+                    source.send(CHANNEL, Basic.Ack, batch[accepted - 1].tag, True)
+                    advance(accepted)
+                    moved += accepted
+                if stopped := answer["stopped"]:  # why this broker refused the rest
+                    break
+        left = 0 if stopped else queue_counts(source, name)[0]
+    say(f"Moved {counted(moved, 'message')} of {located('queue', name, vhost)}.")
+    if stopped or left:
+        raise Failure(stopped or f"it has {counted(left, 'message')} left; stop its publishers")

@@ -6,14 +6,7 @@ from pathlib import Path
 
 import click
 
-from amqp_server.management.cli.api import (
-    Exit,
-    Failure,
-    ca_option,
-    connect,
-    errors_explained,
-    url_option,
-)
+from amqp_server.management.cli.api import Api, Exit, Failure, ca_option, url_option
 from amqp_server.management.cli.options import Seconds
 from amqp_server.management.monitor.app import Monitor
 from amqp_server.management.monitor.queries import fetch_vitals
@@ -47,8 +40,8 @@ def monitor(
         raise Failure("the monitor needs a terminal; use --once for plain text", Exit.USAGE)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    api = connect(address or url, ca_file, _TIMEOUT_S)
-    with errors_explained(api):
+    api = Api(address or url, ca_file, _TIMEOUT_S)
+    with api.errors_explained():
         vitals = fetch_vitals(api)
         if once:
             click.echo("\n".join(snapshot(api, vitals)))

@@ -7,10 +7,9 @@ from typing import Any
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Failure, with_api
-from amqp_server.management.cli.options import call, located
+from amqp_server.management.cli.api import Api, ApiCommand, Failure, located
 from amqp_server.management.cli.output import Item, counted, print_json, progress, say
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 
 _REASONS_SHOWN = 10
 
@@ -23,7 +22,7 @@ _move_options = options.combined(
 )
 
 
-def _answers(api: ApiClient, path: str, request: Item) -> Iterator[Item]:
+def _answers(api: Api, path: str, request: Item) -> Iterator[Item]:
     while True:
         answer = api.request("POST", path, request)
         yield answer
@@ -46,8 +45,8 @@ def _report(moved: Counter[str], stuck: Counter[str], dry_run: bool, as_json: bo
         say(f"Left {counted(count, 'message')}: {reason}.", err=True)
 
 
-def _run(api: ApiClient, vhost: str, source: str, verb: str, as_json: bool, request: Item) -> None:
-    queue = call(api, "GET", api_path("queues", vhost, source), located("queue", source, vhost))
+def _run(api: Api, vhost: str, source: str, verb: str, as_json: bool, request: Item) -> None:
+    queue = api.call("GET", api_path("queues", vhost, source), located("queue", source, vhost))
     total = queue["messages_ready"]
     if request["limit"] and not request["headers"]:
         total = min(total, request["limit"])
@@ -70,12 +69,11 @@ def _run(api: ApiClient, vhost: str, source: str, verb: str, as_json: bool, requ
         raise Failure(f"{counted(stuck.total(), 'message')} cannot go back")
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @click.argument("source", type=options.NAME, metavar="FROM")
 @click.argument("to", type=options.NAME)
 @_move_options
-@with_api
-def move(api: ApiClient, source: str, vhost: str, as_json: bool, **request: Any) -> None:
+def move(api: Api, source: str, vhost: str, as_json: bool, **request: Any) -> None:
     """Move ready messages to the end of another queue.
 
     \b
@@ -84,11 +82,10 @@ def move(api: ApiClient, source: str, vhost: str, as_json: bool, **request: Any)
     _run(api, vhost, source, "move", as_json, request)
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @options.name_argument
 @_move_options
-@with_api
-def redrive(api: ApiClient, name: str, vhost: str, as_json: bool, **request: Any) -> None:
+def redrive(api: Api, name: str, vhost: str, as_json: bool, **request: Any) -> None:
     """Return dead letters to the queues that they died in.
 
     \b

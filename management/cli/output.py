@@ -33,6 +33,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
 def flags(*names: str) -> Callable[[Item], list[str]]:
     """A column of those fields among `names` that are true."""
     return lambda item: [name.replace("_", "-") for name in names if item.get(name)]

@@ -6,10 +6,9 @@ from datetime import datetime
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import with_api
-from amqp_server.management.cli.options import call, located
+from amqp_server.management.cli.api import Api, ApiCommand, located
 from amqp_server.management.cli.output import Item, print_json, say
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 from amqp_server.management.payloads import payload_lines
 
 _STATES = ("ready", "delayed", "unacked")
@@ -72,13 +71,12 @@ def _show(by_state: Item, as_json: bool) -> None:
     say(", ".join(f"{found['total']:,} {state}" for state, found in by_state.items()) + ".")
 
 
-@click.command("peek")
+@click.command("peek", cls=ApiCommand)
 @options.name_argument
 @click.option("--state", type=click.Choice(_STATES), help="Only these.  [default: all three]")
 @_window_options
-@with_api
 def peek_queue(
-    api: ApiClient, name: str, vhost: str, state: str | None, as_json: bool, **window: int
+    api: Api, name: str, vhost: str, state: str | None, as_json: bool, **window: int
 ) -> None:
     """Show messages, and leave them exactly as they are.
 
@@ -87,14 +85,13 @@ def peek_queue(
     """
     path, what = api_path("queues", vhost, name, "peek"), located("queue", name, vhost)
     states = [state] if state else _STATES
-    _show({each: call(api, "GET", path, what, state=each, **window) for each in states}, as_json)
+    _show({each: api.call("GET", path, what, state=each, **window) for each in states}, as_json)
 
 
-@click.command("peek")
+@click.command("peek", cls=ApiCommand)
 @options.name_argument
 @_window_options
-@with_api
-def peek_exchange(api: ApiClient, name: str, vhost: str, as_json: bool, **window: int) -> None:
+def peek_exchange(api: Api, name: str, vhost: str, as_json: bool, **window: int) -> None:
     """Show the messages that wait in a delayed-message exchange."""
     path, what = api_path("exchanges", vhost, name, "peek"), located("exchange", name, vhost)
-    _show({"delayed": call(api, "GET", path, what, **window)}, as_json)
+    _show({"delayed": api.call("GET", path, what, **window)}, as_json)

@@ -10,7 +10,7 @@ import click
 from amqp_server.client.address import BrokerAddress, parse_url
 from amqp_server.client.errors import ClientError, ClosedByBroker, ConnectionLost
 from amqp_server.management.cli.amqp import unreachable
-from amqp_server.management.cli.api import Exit, Failure
+from amqp_server.management.cli.api import Exit, Failure, ask_password
 from amqp_server.management.cli.empty_values import NonEmptyPath
 from amqp_server.management.cli.options import Decorator, Seconds, json_option, pairs_option
 from amqp_server.management.cli.output import counted, print_json, say
@@ -18,7 +18,6 @@ from amqp_server.management.perf.load import prepared
 from amqp_server.management.perf.report import Report
 from amqp_server.management.perf.traffic import STAMP_BYTES
 from amqp_server.management.perf.workload import EXCHANGE_TYPES, Workload
-from amqp_server.management.text import printable
 from amqp_server.wire.errors import AmqpError
 
 _CLIENT_BOUND = 0.85
@@ -83,9 +82,7 @@ def perf(url: str, ca_file: Path | None, as_json: bool, **settings: Any) -> None
         target, workload = parse_url(url, ca_file), Workload(**settings)
     except ValueError as error:
         raise Failure(str(error), Exit.USAGE) from None
-    if not target.password:
-        prompt = f"Password of {printable(target.user)}"
-        target.password = click.prompt(prompt, hide_input=True, err=True)
+    target.password = target.password or ask_password(target.user)
     names = ["fill", "drain"] if workload.backlog else ["total"]
     reports = dict(zip(names, _run(target, workload), strict=True))
     if as_json:

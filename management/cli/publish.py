@@ -14,9 +14,8 @@ from amqp_server.client.confirm_window import ConfirmWindow
 from amqp_server.client.events import ConfirmEvent, MethodEvent
 from amqp_server.management.cli import options
 from amqp_server.management.cli.amqp import CHANNEL, patient_client, port_option
-from amqp_server.management.cli.api import Exit, Failure, with_api
+from amqp_server.management.cli.api import Api, ApiCommand, Exit, Failure
 from amqp_server.management.cli.output import Item, counted, print_json, progress, say
-from amqp_server.management.client import ApiClient
 from amqp_server.wire.frames import ACK, RETURN, join_address
 from amqp_server.wire.properties import Properties
 from amqp_server.wire.tables import encode_fields
@@ -105,7 +104,7 @@ def _check(counts: dict[str, int], exchange: str, key: str) -> None:
         raise Failure(f"{lost} reached no queue: {route}", Exit.UNROUTABLE)
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @click.argument("key")
 @click.argument("bodies", nargs=-1, metavar="[BODY]...")
 @click.option("-e", "--exchange", default="", help="Without one, KEY is the name of a queue.")
@@ -121,9 +120,8 @@ def _check(counts: dict[str, int], exchange: str, key: str) -> None:
 @click.option("--expiration", metavar="MILLISECONDS")
 @options.json_option
 @port_option()
-@with_api
 def publish(
-    api: ApiClient,
+    api: Api,
     key: str,
     bodies: tuple[str, ...],
     exchange: str,

@@ -5,12 +5,11 @@ from datetime import datetime
 import click
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import with_api
+from amqp_server.management.cli.api import Api, ApiGroup, located
 from amqp_server.management.cli.move import move, redrive
-from amqp_server.management.cli.options import call, confirm, delete_each, located, quoted
-from amqp_server.management.cli.output import Columns, Item, flags, say
+from amqp_server.management.cli.output import Columns, Item, flags, quoted, say
 from amqp_server.management.cli.peek import peek_queue
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 
 _QUEUE_COLUMNS: Columns = {
     "vhost": "vhost",
@@ -56,12 +55,12 @@ _SUBSCRIPTION_COLUMNS: Columns = {
 }
 
 
-@click.group(commands=[peek_queue, move, redrive])
+@click.group(cls=ApiGroup, commands=[peek_queue, move, redrive])
 def queue() -> None:
     """Manage queues; peek at, move and redrive their messages."""
 
 
-options.add_list_command(queue, "queues", _QUEUE_COLUMNS, "Show queues and how much they hold.")
+queue.add_list_command("queues", _QUEUE_COLUMNS, "Show queues and how much they hold.")
 
 
 @queue.command("declare")
@@ -70,14 +69,13 @@ options.add_list_command(queue, "queues", _QUEUE_COLUMNS, "Show queues and how m
 @click.option("--durable/--transient", default=True, show_default=True, help="Outlive a restart.")
 @click.option("--auto-delete", is_flag=True, help="Delete it when its last consumer leaves.")
 @options.arguments_option
-@with_api
-def declare_queue(api: ApiClient, name: str, vhost: str, **settings: object) -> None:
+def declare_queue(api: Api, name: str, vhost: str, **settings: object) -> None:
     """Create a queue, unless it exists with the same settings.
 
     \b
     amqp-server queue declare orders -a x-max-length=1000
     """
-    call(api, "PUT", api_path("queues", vhost, name), f"vhost '{vhost}'", settings)
+    api.call("PUT", api_path("queues", vhost, name), f"vhost '{vhost}'", settings)
     say(f"Declared {located('queue', name, vhost)}.")
 
 
@@ -85,12 +83,11 @@ def declare_queue(api: ApiClient, name: str, vhost: str, **settings: object) -> 
 @options.names_argument
 @options.vhost_option
 @options.yes_option
-@with_api
-def purge_queues(api: ApiClient, names: tuple[str, ...], vhost: str, yes: bool) -> None:
+def purge_queues(api: Api, names: tuple[str, ...], vhost: str, yes: bool) -> None:
     """Drop the ready messages of queues."""
-    confirm(f"Drop every ready message in {quoted(names)}?", yes)
+    options.confirm(f"Drop every ready message in {quoted(names)}?", yes)
     paths = {located("queue", n, vhost): api_path("queues", vhost, n, "contents") for n in names}
-    delete_each(api, paths, "Purged")
+    api.delete_each(paths, "Purged")
 
 
 @queue.command("delete")
@@ -99,23 +96,17 @@ def purge_queues(api: ApiClient, names: tuple[str, ...], vhost: str, yes: bool) 
 @click.option("--if-empty", is_flag=True, help="Refuse if any message waits in it.")
 @click.option("--if-unused", is_flag=True, help="Refuse if it has consumers.")
 @options.yes_option
-@with_api
-def delete_queues(
-    api: ApiClient, names: tuple[str, ...], vhost: str, yes: bool, **only: bool
-) -> None:
+def delete_queues(api: Api, names: tuple[str, ...], vhost: str, yes: bool, **only: bool) -> None:
     """Delete queues, with their messages."""
-    confirm(f"Delete {quoted(names)}, and the messages there?", yes)
+    options.confirm(f"Delete {quoted(names)}, and the messages there?", yes)
     paths = {located("queue", name, vhost): api_path("queues", vhost, name) for name in names}
-    delete_each(api, paths, **options.conditions(**only))
+    api.delete_each(paths, "Deleted", **only)
 
 
-@click.group()
-def subscription() -> None:
-    """List and delete durable subscriptions."""
+subscription = ApiGroup("subscription", help="List and delete durable subscriptions.")
 
 
-options.add_list_command(
-    subscription,
+subscription.add_list_command(
     "subscriptions",
     _SUBSCRIPTION_COLUMNS,
     "Show who is active or offline, and what waits for them.",
@@ -127,15 +118,14 @@ options.add_list_command(
 @click.option("--client-id", type=options.NAME, help="Whose, if it was made with x-client-id.")
 @options.vhost_option
 @options.yes_option
-@with_api
 def delete_subscriptions(
-    api: ApiClient, names: tuple[str, ...], client_id: str | None, vhost: str, yes: bool
+    api: Api, names: tuple[str, ...], client_id: str | None, vhost: str, yes: bool
 ) -> None:
     """Unsubscribe, dropping what is pending.
 
     Without --client-id, NAME is the subscription's queue, such as billing-1.audit.
     """
     queues = [f"{client_id}.{name}" if client_id else name for name in names]
-    confirm(f"Unsubscribe {quoted(queues)}, and drop what is pending?", yes)
+    options.confirm(f"Unsubscribe {quoted(queues)}, and drop what is pending?", yes)
     paths = {located("subscription", q, vhost): api_path("subscriptions", vhost, q) for q in queues}
-    delete_each(api, paths)
+    api.delete_each(paths)

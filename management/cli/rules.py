@@ -4,10 +4,9 @@ import click
 
 from amqp_server.broker.arguments import APPLY_TO
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import with_api
-from amqp_server.management.cli.options import call, delete_each, fetch, located
+from amqp_server.management.cli.api import Api, ApiGroup, located
 from amqp_server.management.cli.output import Columns, Item, say, show
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 
 _PERMISSION_COLUMNS: Columns = {
     "user": "user",
@@ -42,21 +41,18 @@ def _permission(user: str, vhost: str, exchange: str | None) -> str:
     return located(f"{kind} of user", user, vhost)
 
 
-@click.group()
-def permission() -> None:
-    """Manage what each user may do in a virtual host."""
+permission = ApiGroup("permission", help="Manage what each user may do in a virtual host.")
 
 
 @permission.command("list")
 @options.vhost_filter
 @click.option("--user", type=options.NAME, help="Only this user.")
 @options.json_option
-@with_api
-def list_permissions(api: ApiClient, vhost: str | None, user: str | None, as_json: bool) -> None:
+def list_permissions(api: Api, vhost: str | None, user: str | None, as_json: bool) -> None:
     """Show permissions and topic permissions."""
     items = [
         item
-        for item in fetch(api, "permissions") + fetch(api, "topic-permissions")
+        for item in api.fetch("permissions") + api.fetch("topic-permissions")
         if vhost in (None, item["vhost"]) and user in (None, item["user"])
     ]
     items.sort(key=lambda item: (item["user"], item["vhost"]))
@@ -71,9 +67,8 @@ def list_permissions(api: ApiClient, vhost: str | None, user: str | None, as_jso
 @click.option("--read", metavar="REGEX", help="Names that they may consume from.")
 @click.option("--all", "default", metavar="REGEX", help="For each of those that is not given.")
 @_topic_option
-@with_api
 def set_permission(
-    api: ApiClient,
+    api: Api,
     user: str,
     vhost: str,
     default: str | None,
@@ -93,7 +88,7 @@ def set_permission(
     body = {key: (default if regex is None else regex) or _NOTHING for key, regex in given.items()}
     path = api_path("topic-permissions" if exchange else "permissions", vhost, user)
     body |= {"exchange": exchange} if exchange else {}
-    call(api, "PUT", path, f"user '{user}' or no vhost '{vhost}'", body)
+    api.call("PUT", path, f"user '{user}' or no vhost '{vhost}'", body)
     say(f"Set {_permission(user, vhost, exchange)}.")
 
 
@@ -101,21 +96,16 @@ def set_permission(
 @_user_argument
 @options.vhost_option
 @_topic_option
-@with_api
-def delete_permission(api: ApiClient, user: str, vhost: str, exchange: str | None) -> None:
+def delete_permission(api: Api, user: str, vhost: str, exchange: str | None) -> None:
     """Shut a user out of a virtual host, or with --topic lift that restriction."""
-    parts = (
-        ["topic-permissions", vhost, user, exchange] if exchange else ["permissions", vhost, user]
-    )
-    delete_each(api, {_permission(user, vhost, exchange): api_path(*parts)})
+    kind, suffix = ("topic-permissions", [exchange]) if exchange else ("permissions", [])
+    api.delete_each({_permission(user, vhost, exchange): api_path(kind, vhost, user, *suffix)})
 
 
-@click.group()
-def policy() -> None:
-    """Manage policies, which configure queues and exchanges by name."""
+policy = ApiGroup("policy", help="Manage policies, which configure queues and exchanges by name.")
 
 
-options.add_list_command(policy, "policies", _POLICY_COLUMNS, "Show policies.")
+policy.add_list_command("policies", _POLICY_COLUMNS, "Show policies.")
 
 
 @policy.command("set")
@@ -125,29 +115,22 @@ options.add_list_command(policy, "policies", _POLICY_COLUMNS, "Show policies.")
     "definition", nargs=-1, required=True, metavar="KEY=VALUE...", callback=options.parse_pairs
 )
 @options.vhost_option
-@click.option(
-    "--apply-to",
-    type=click.Choice(APPLY_TO),
-    default="all",
-    show_default=True,
-)
+@click.option("--apply-to", type=click.Choice(APPLY_TO), default="all", show_default=True)
 @click.option("--priority", default=0, show_default=True, help="Of those that match, highest wins.")
-@with_api
-def set_policy(api: ApiClient, name: str, vhost: str, apply_to: str, **settings: object) -> None:
+def set_policy(api: Api, name: str, vhost: str, apply_to: str, **settings: object) -> None:
     """Create or replace a policy for the names that match PATTERN.
 
     \b
     amqp-server policy set short-lived '^tmp[.]' message-ttl=60000 max-length=1000
     """
     body: Item = {"apply-to": apply_to, **settings}
-    call(api, "PUT", api_path("policies", vhost, name), f"vhost '{vhost}'", body)
+    api.call("PUT", api_path("policies", vhost, name), f"vhost '{vhost}'", body)
     say(f"Set {located('policy', name, vhost)}.")
 
 
 @policy.command("delete")
 @options.names_argument
 @options.vhost_option
-@with_api
-def delete_policies(api: ApiClient, names: tuple[str, ...], vhost: str) -> None:
+def delete_policies(api: Api, names: tuple[str, ...], vhost: str) -> None:
     """Delete policies."""
-    delete_each(api, {located("policy", n, vhost): api_path("policies", vhost, n) for n in names})
+    api.delete_each({located("policy", n, vhost): api_path("policies", vhost, n) for n in names})

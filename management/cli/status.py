@@ -7,9 +7,9 @@ import click
 from rich.filesize import decimal
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Exit, Failure, with_api
+from amqp_server.management.cli.api import Api, ApiCommand, ApiGroup, Exit, Failure
 from amqp_server.management.cli.output import Columns, Item, counted, print_json, print_table, show
-from amqp_server.management.client import ApiClient, api_path
+from amqp_server.management.client import api_path
 
 _RATES = {"publish": "published", "deliver_get": "delivered", "ack": "acknowledged"}
 _CONNECTION_COLUMNS: Columns = {
@@ -82,12 +82,11 @@ def fail_if_down(overview: Item, down: int) -> None:
         raise Failure(f"{counted(count, 'queue')} can't confirm for lack of copies", Exit.ALARM)
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @options.json_option
-@with_api
-def status(api: ApiClient, as_json: bool) -> None:
+def status(api: Api, as_json: bool) -> None:
     """Show the broker's health and totals. Exits with 7 on an alarm, or if a queue is down."""
-    overview = options.fetch_overview(api)
+    overview = api.overview()
     nodes = api.try_get(api_path("nodes"), [401, 403]) or []  # none without the `monitoring` tag
     alarms = _alarms(nodes)
     if as_json:
@@ -107,30 +106,26 @@ def status(api: ApiClient, as_json: bool) -> None:
     fail_if_down(overview, overview.get("cluster", {}).get("queues_down", 0))
 
 
-@click.group()
-def connection() -> None:
-    """List and close client connections."""
+connection = ApiGroup("connection", help="List and close client connections.")
 
 
 @connection.command("list")
 @options.vhost_filter
 @options.json_option
-@with_api
-def list_connections(api: ApiClient, vhost: str | None, as_json: bool) -> None:
+def list_connections(api: Api, vhost: str | None, as_json: bool) -> None:
     """Show who is connected."""
     path = api_path("vhosts", vhost, "connections") if vhost else ""
-    items = options.fetch(api, "connections", vhost, path)
+    items = api.fetch("connections", vhost, path)
     show(items, _CONNECTION_COLUMNS, as_json, "connections")
 
 
 @connection.command("close")
 @options.names_argument
-@with_api
-def close_connections(api: ApiClient, names: tuple[str, ...]) -> None:
+def close_connections(api: Api, names: tuple[str, ...]) -> None:
     """Close connections. Their unacknowledged messages go back to their queues.
 
     \b
     amqp-server connection close '127.0.0.1:50412 -> 127.0.0.1:5672'
     """
     paths = {f"connection '{name}'": api_path("connections", name) for name in names}
-    options.delete_each(api, paths, "Closed")
+    api.delete_each(paths, "Closed")

@@ -8,11 +8,10 @@ from rich.text import Text
 from rich.tree import Tree
 
 from amqp_server.management.cli import options
-from amqp_server.management.cli.api import Exit, Failure, with_api
-from amqp_server.management.cli.options import call, located, quoted
-from amqp_server.management.cli.output import Item, counted, print_json, say, wide_console
+from amqp_server.management.cli.api import Api, ApiCommand, Exit, Failure, located
+from amqp_server.management.cli.output import Item, counted, print_json, quoted, say, wide_console
 from amqp_server.management.cli.peek import address, moment, truncate_option
-from amqp_server.management.client import ApiClient, Refused, api_path
+from amqp_server.management.client import Refused, api_path
 from amqp_server.management.payloads import payload_line
 from amqp_server.management.text import printable
 
@@ -68,17 +67,14 @@ def _draw(hops: list[Item]) -> Tree:
     return root
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @click.argument("exchange")
 @click.argument("key")
 @options.pairs_option("-H", "--header", "headers", help="A header; may be repeated.")
 @options.pairs_option("-P", "--property", "properties", help="Such as message_id, for hashing.")
 @options.vhost_option
 @options.json_option
-@with_api
-def explain(
-    api: ApiClient, exchange: str, key: str, vhost: str, as_json: bool, **content: Item
-) -> None:
+def explain(api: Api, exchange: str, key: str, vhost: str, as_json: bool, **content: Item) -> None:
     """Draw the route that a message would take, or say why it has none. Nothing is published.
 
     \b
@@ -89,7 +85,7 @@ def explain(
     properties = content["properties"] | {"headers": content["headers"]}
     path = api_path("exchanges", vhost, exchange, "explain")
     what = located("exchange", exchange, vhost)
-    route = call(api, "POST", path, what, {"routing_key": key, "properties": properties})
+    route = api.call("POST", path, what, {"routing_key": key, "properties": properties})
     if as_json:
         print_json(route)
     else:
@@ -118,16 +114,15 @@ def _print_message(message: Item, as_json: bool) -> None:
         say(f"{moment(message['time_ms'])}  {route}  {payload_line(message)}")
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @click.argument("exchange")
 @click.argument("pattern", default="#")
 @options.vhost_option
 @click.option("-n", "--count", type=click.IntRange(1), help="Stop after this many messages.")
 @truncate_option
 @click.option("--json", "as_json", is_flag=True, help="A JSON object a line, with the properties.")
-@with_api
 def tail(
-    api: ApiClient, exchange: str, vhost: str, count: int | None, as_json: bool, **query: Any
+    api: Api, exchange: str, vhost: str, count: int | None, as_json: bool, **query: Any
 ) -> None:
     """Show what passes through EXCHANGE, live, without taking it from anyone.
 
@@ -138,7 +133,7 @@ def tail(
     """
     what, shown = located("exchange", exchange or _DEFAULT, vhost), 0
     path = api_path("exchanges", vhost, exchange or _DEFAULT)
-    call(api, "GET", path, what)
+    api.call("GET", path, what)
     for event in api.stream(f"{path}/tail", **query):
         if event["event"] == "started":
             say(f"Watching {what}.", err=True)

@@ -29,7 +29,7 @@ _STOP_S = 20
 
 
 class DevError(Exception):
-    pass
+    """The cluster can't start or go on. The text is for a person."""
 
 
 def _spawn(command: list[str], log_path: Path) -> Child:

@@ -9,16 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from amqp_server.broker import topology
+from amqp_server.broker import declaring, topology
 from amqp_server.broker.auth.passwords import PasswordHash
 from amqp_server.broker.auth.users import FULL_ACCESS, USER_LIMITS, VHOST_LIMITS, User, is_at_limit
 from amqp_server.broker.broker import Broker
-from amqp_server.broker.declaring import (
-    check_new_queue,
-    check_same_exchange,
-    check_same_queue,
-    with_final_type,
-)
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, Terms
 from amqp_server.broker.routing.exchange import make_router
 from amqp_server.broker.session import Session
@@ -31,10 +25,7 @@ from amqp_server.wire.tables import NO_ARGUMENTS, Table
 
 Step = Callable[[], object]
 
-_SECTIONS = (
-    *("vhosts", "users", "permissions", "topic_permissions", "global_parameters"),
-    *("parameters", "policies", "exchanges", "queues", "bindings"),
-)
+_BROKER_WIDE = ("vhosts", "users", "permissions", "topic_permissions", "global_parameters")
 _RABBITMQ_BOOKKEEPING = ("internal_cluster_id", "imported_definition_hash")
 _CLUSTER_LABELS = ("cluster_name", "cluster_tags")
 
@@ -91,28 +82,14 @@ class Plan:
                 step()
 
     def _read(self, document: Fields) -> None:
-        shared = {
-            "vhosts": ("vhost", self._vhost),
-            "users": ("user", self._user),
-            "permissions": ("permissions", self._permissions),
-            "topic_permissions": ("topic permissions", self._topic_permissions),
-            "global_parameters": ("global parameter", self._global_parameter),
-        }
-        sections = shared | {
-            "parameters": ("parameter", self._parameter),
-            "policies": ("policy", self._policy),
-            "exchanges": ("exchange", self._exchange),
-            "queues": ("queue", self._queue),
-            "bindings": ("binding", self._binding),
-        }
         require_definitions(document)
         for name, items in document.values.items():
-            if name not in sections and isinstance(items, list) and items:
+            if name not in _SECTIONS and isinstance(items, list) and items:
                 self.problems.append(f"section '{name}': it is unknown")
-        for name, (kind, read) in sections.items():
-            if self._only is None or name not in shared:
+        for name, (kind, read) in _SECTIONS.items():
+            if self._only is None or name not in _BROKER_WIDE:
                 for item in document.items(name):
-                    self._add(kind, read, item)
+                    self._add(kind, partial(read, self), item)
             elif document.items(name):
                 self.notes.append(f"section '{name}': it is no part of one virtual host")
 
@@ -209,7 +186,7 @@ class Plan:
         new = ExchangeDefinition(vhost, name, *parts)
         make_router(new.type, new.arguments)
         if current := self._existing_exchange(vhost, name):
-            check_same_exchange(new, current)
+            declaring.check_same_exchange(new, current)
             return None
         if (vhost, name) in self._new_exchanges:
             raise precondition_failed("it is defined twice")
@@ -224,11 +201,12 @@ class Plan:
         vhost, name = self._vhost_of(item), _queue_name(item, "name")
         durable, auto_delete, arguments = parse.read_queue(item, durable_by_default=True)
         shape = self._default_types[vhost], durable, auto_delete, arguments
-        new = with_final_type(QueueDefinition(vhost, name, *shape))
+        new = declaring.with_final_type(QueueDefinition(vhost, name, *shape))
         if self._has_queue(vhost, name):
-            check_same_queue(new, self._session(vhost).queue(name, "configure").definition)
+            current = self._session(vhost).queue(name, "configure")
+            declaring.check_same_queue(new, current.definition)
             return None
-        check_new_queue(new, False)
+        declaring.check_new_queue(new, False)
         terms = _read_terms(item)
         self._reserve_queue(vhost, name)
 
@@ -275,6 +253,21 @@ class Plan:
         trial = make_router(*self._planned_exchange(vhost, source))
         trial.bind(Rule(key.encode(), arguments.values, None, name))
         return lambda: topology.bind(self._session(vhost), source, kind, name, key, arguments)
+
+
+# The sections in the order of their import, each with what an item is called and how it is read.
+_SECTIONS: dict[str, tuple[str, Callable[[Plan, Fields], Step | None]]] = {
+    "vhosts": ("vhost", Plan._vhost),
+    "users": ("user", Plan._user),
+    "permissions": ("permissions", Plan._permissions),
+    "topic_permissions": ("topic permissions", Plan._topic_permissions),
+    "global_parameters": ("global parameter", Plan._global_parameter),
+    "parameters": ("parameter", Plan._parameter),
+    "policies": ("policy", Plan._policy),
+    "exchanges": ("exchange", Plan._exchange),
+    "queues": ("queue", Plan._queue),
+    "bindings": ("binding", Plan._binding),
+}
 
 
 def _queue_name(item: Fields, key: str) -> str:

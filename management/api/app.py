@@ -13,18 +13,12 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from amqp_server.broker.auth.users import User
-from amqp_server.management.api import routes
+from amqp_server.management.api import errors, routes
 from amqp_server.management.api.bodies import Bodies
 from amqp_server.management.api.call import Call, Endpoint, Role
-from amqp_server.management.api.errors import (
-    Refusal,
-    from_amqp,
-    not_authorised,
-    not_found,
-    unavailable,
-)
+from amqp_server.management.api.errors import Refusal
 from amqp_server.management.api.login import log_in
-from amqp_server.management.api.peers import ask, cluster_of, shared
+from amqp_server.management.api.peers import ask, shared
 from amqp_server.management.api.rates import Rates
 from amqp_server.management.api.responses import choose_columns, json_response
 from amqp_server.runtime.halt import describe_bug
@@ -71,13 +65,14 @@ class App:
         # Names may hold slashes, so routing comes before unquoting. Only an exchange has no name.
         path = scope["raw_path"].decode(errors="replace").rstrip("/").replace("//", "/amq.default/")
         if not path:
-            await _refuse(not_found(_NO_CONSOLE))(scope, receive, send)
+            await _refuse(errors.not_found(_NO_CONSOLE))(scope, receive, send)
             return
         try:
             await self._router({**scope, "path": path, "app": self}, receive, send)
         except HTTPException as error:
             other = Refusal(error.status_code, "method_not_allowed", error.detail)
-            await _refuse(not_found() if error.status_code == 404 else other)(scope, receive, send)
+            refusal = errors.not_found() if error.status_code == 404 else other
+            await _refuse(refusal)(scope, receive, send)
 
     async def _answer(self, endpoint: Endpoint, request: Request) -> Response:
         try:
@@ -85,7 +80,7 @@ class App:
         except Refusal as refusal:
             response = _refuse(refusal)
         except AmqpError as error:
-            response = _refuse(from_amqp(error))
+            response = _refuse(errors.from_amqp(error))
         except ClientDisconnect:
             response = Response(status_code=400)
         except Exception as error:  # it was only reading, or `Node.now` would have halted
@@ -104,7 +99,7 @@ class App:
 
     def _require_role(self, user: User, role: Role) -> None:
         if not role.includes(user) or self._node.broker.users.by_name.get(user.name) is not user:
-            raise not_authorised(f"Not {role.name} user")
+            raise errors.not_authorised(f"Not {role.name.lower()} user")
 
 
 def _needs_no_start(endpoint: Endpoint) -> bool:
@@ -117,10 +112,10 @@ def _needs_no_start(endpoint: Endpoint) -> bool:
 
 async def _run(endpoint: Endpoint, call: Call) -> Response:
     """Here, or on the node that it concerns."""
-    cluster = cluster_of(call)
+    cluster = call.cluster
     if cluster and (reason := cluster.node.why_not_started()) and not _needs_no_start(endpoint):
-        raise unavailable(reason)
-    peer = await endpoint.at(call) if endpoint.at and cluster_of(call) else None
+        raise errors.unavailable(reason)
+    peer = await endpoint.at(call) if endpoint.at and call.cluster else None
     if peer is None:
         return await _handle(endpoint, call)
     place = [endpoint.method, endpoint.paths[0]]
@@ -146,7 +141,7 @@ async def _handle(endpoint: Endpoint, call: Call) -> Response:
 async def _handle_for_peer(call: Call, place: list[str]) -> tuple[int, str]:
     endpoint = next(each for each in ENDPOINTS if [each.method, each.paths[0]] == place)
     if endpoint.at is not None and await endpoint.at(call) is not None:
-        raise unavailable("that has just moved to another node; try again")
+        raise errors.unavailable("that has just moved to another node; try again")
     response = await _handle(endpoint, call)
     if isinstance(response, StreamingResponse):
         return response.status_code, "".join([str(part) async for part in response.body_iterator])

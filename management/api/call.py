@@ -2,14 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from amqp_server.broker.auth.users import User
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.session import Session
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.errors import bad_request, not_authorised, not_found
@@ -17,23 +20,24 @@ from amqp_server.management.api.rates import Rates
 from amqp_server.management.definitions.fields import Fields, parse_object
 from amqp_server.server.node import Node
 
+if TYPE_CHECKING:
+    from amqp_server.cluster.cluster import Cluster
+
 Thing = TypeVar("Thing")
 
 LARGE_BODY_BYTES = 32 * 1024 * 1024
 
 
-class Role(NamedTuple):
-    name: str
-    tags: tuple[str, ...]  # any one of them will do
+class Role(Enum):
+    """Its value is the tags that give a user the role. Any one of them will do."""
+
+    ADMINISTRATOR = ("administrator",)
+    MONITOR = ("monitoring", "administrator")
+    POLICYMAKER = ("policymaker", "administrator")
+    MANAGEMENT = ("management", "monitoring", "policymaker", "administrator")
 
     def includes(self, user: User) -> bool:
-        return any(tag in user.tags for tag in self.tags)
-
-
-ADMINISTRATOR = Role("administrator", ("administrator",))
-MONITORING = Role("monitor", ("monitoring", "administrator"))
-POLICYMAKER = Role("policymaker", ("policymaker", "administrator"))
-MANAGEMENT = Role("management", ("management", "monitoring", "policymaker", "administrator"))
+        return any(tag in user.tags for tag in self.value)
 
 
 def find(things: Mapping[str, Thing], name: str) -> Thing:
@@ -51,6 +55,7 @@ class Call:
     def __init__(self, node: Node, rates: Rates, request: Request, user: User, body: bytes) -> None:
         self.node = node
         self.broker = node.broker
+        self.cluster: Cluster | None = getattr(node, "cluster", None)
         self.rates = rates
         self.request = request
         self.user = user
@@ -65,7 +70,7 @@ class Call:
         return Fields(parse_object(self.raw_body or b"{}").values | from_path)
 
     def may_see(self, vhost: str) -> bool:
-        return vhost in self.user.permissions or MONITORING.includes(self.user)
+        return vhost in self.user.permissions or Role.MONITOR.includes(self.user)
 
     def vhost(self) -> VirtualHost:
         """The virtual host that the path names. Refuses a user who may not see it."""
@@ -84,6 +89,19 @@ class Call:
         """A session in the path's virtual host, with the permissions that AMQP would apply."""
         return Session(self.vhost(), self.user, f"HTTP API ({self.user.name})")
 
+    def queue(self) -> Queue:
+        return find(self.vhost().queues, self.path["queue"])
+
+    def readable_queue(self) -> Queue:
+        """The path's queue. Refuses a user who could not consume from it."""
+        return self.session().queue(self.queue().name, "read")
+
+    def exchange_name(self, key: str = "exchange") -> str:
+        return "" if self.path[key] == "amq.default" else self.path[key]
+
+    def exchange(self, key: str = "exchange") -> Exchange:
+        return find(self.vhost().exchanges, self.exchange_name(key))
+
 
 Handler = Callable[[Call], Any]
 
@@ -99,7 +117,7 @@ class Endpoint:
     method: str
     paths: tuple[str, ...]
     handler: Handler
-    role: Role = MANAGEMENT
+    role: Role = Role.MANAGEMENT
     max_body_bytes: int = 1024 * 1024
     guest_by_default: bool = False
     at: Callable[[Call], Awaitable[Any]] | None = None
@@ -108,7 +126,7 @@ class Endpoint:
 class Routes:
     """Decorators that collect a module's endpoints. Relative paths are under /api/."""
 
-    def __init__(self, role: Role = MANAGEMENT) -> None:
+    def __init__(self, role: Role = Role.MANAGEMENT) -> None:
         self.endpoints: list[Endpoint] = []
         self._role = role
         self.get = partial(self._add, "GET")

@@ -8,9 +8,9 @@ from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.delays import Delay
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.management.api.call import Call, find
+from amqp_server.management.api.call import Call
 from amqp_server.management.api.errors import unavailable
-from amqp_server.management.api.peers import cluster_of
+from amqp_server.management.api.responses import paced
 from amqp_server.management.definitions.fields import Json
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.server.node import Node
@@ -34,16 +34,32 @@ def queue_reference(queue: Queue) -> Json:
     return {"vhost": queue.vhost_name, "name": queue.name} | kind
 
 
-def cluster_queues(call: Call) -> list[Queue]:
+def _cluster_queues(call: Call) -> list[Queue]:
     """Those of the virtual hosts that the user may see, with their delayed exchanges' queues."""
-    cluster, vhosts = cluster_of(call), set(call.vhosts())
+    cluster, vhosts = call.cluster, set(call.vhosts())
     queues = [] if cluster is None else cluster.roles.queues.values()
     return [queue for queue in queues if queue.vhost in vhosts]
 
 
 def count_without_quorum(call: Call) -> int:
     """The quorum queues and delayed exchanges that can't confirm for lack of copies."""
-    return sum(cast("ClusterQueue", queue).lacks_quorum() for queue in cluster_queues(call))
+    return sum(cast("ClusterQueue", queue).lacks_quorum() for queue in _cluster_queues(call))
+
+
+async def count_short_of_copies(call: Call) -> int:
+    """How many of the queues that this node leads have fewer copies than they should."""
+    mirrored = (it for it in _cluster_queues(call) if it.policy or it.type.is_replicated)
+    led = list(filter(is_led_here, mirrored))
+    return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
+
+
+def count_led(call: Call) -> int:
+    vhosts = call.broker.vhosts.values()
+    return sum(is_led_here(queue) for vhost in vhosts for queue in vhost.queues.values())
+
+
+def count_down(call: Call) -> int:
+    return sum(queue.is_down() for queue in _cluster_queues(call))
 
 
 def is_led_here(queue: Queue) -> bool:
@@ -75,7 +91,7 @@ def delayed_backlogs(exchange: Exchange) -> list[Backlog]:
 
 def leader_of(call: Call, queue: Queue) -> "Peer | None":
     """The other node that leads it, if there is a link to that."""
-    cluster, it = cluster_of(call), _clustered(queue)
+    cluster, it = call.cluster, _clustered(queue)
     if cluster is None or it is None or it.is_down():
         return None
     return cluster.peers.linked.get(it.placement.leader)
@@ -83,7 +99,7 @@ def leader_of(call: Call, queue: Queue) -> "Peer | None":
 
 async def find_leader(call: Call) -> "Peer | None":
     """Of the queue in the path; None for this node. A failover is waited for."""
-    queue = find(call.vhost().queues, call.path["queue"])
+    queue = call.queue()
     with trio.move_on_after(_FAILOVER_S):
         while not is_led_here(queue):
             queue.require_existing()

@@ -20,7 +20,6 @@ from amqp_server.server.node import Node
 from amqp_server.wire.errors import AmqpError
 
 if TYPE_CHECKING:
-    from amqp_server.cluster.cluster import Cluster
     from amqp_server.cluster.links.peers import Peer
 
 Task = Callable[[Call, Any], Awaitable[Any]]
@@ -42,18 +41,13 @@ def shared(name: str) -> Callable[[SomeTask], SomeTask]:
     return register
 
 
-def cluster_of(call: Call) -> "Cluster | None":
-    return getattr(call.node, "cluster", None)
-
-
 def linked_peers(call: Call) -> "list[Peer]":
-    cluster = cluster_of(call)
-    return [] if cluster is None else sorted(cluster.peers.linked.values(), key=lambda p: p.name)
+    return sorted(call.cluster.peers.linked.values(), key=lambda p: p.name) if call.cluster else []
 
 
 async def ask(call: Call, peer: "Peer", task: Task, argument: Any, timeout_s: float) -> Any:
     """Run `task` on `peer`. Raises the peer's `Refusal`, or one with 503 if it doesn't answer."""
-    cluster, request = cluster_of(call), call.request
+    cluster, request = call.cluster, call.request
     assert cluster is not None
     head = json.dumps([_NAMES[task], call.user.name, request.path_params, argument])
     payload = [head, request.scope["query_string"], call.raw_body]

@@ -42,12 +42,3 @@ def count_damaged(broker: Broker) -> int:
 def read_error(broker: Broker) -> str | None:
     """Why some messages on this node can't be read now."""
     return next((backlog.read_error for backlog in broker.stalls.backlogs()), None)
-
-
-def storage_trouble(broker: Broker) -> str | None:
-    problems = [read_error(broker)]
-    if damaged := count_damaged(broker):
-        problems.append(
-            f"{damaged} messages are set aside as damaged; see `amqp-server data repair`"
-        )
-    return "; ".join(filter(None, problems)) or None

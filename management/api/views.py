@@ -9,12 +9,8 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.frontends.base import ClientChannel, ClientConnection
 from amqp_server.frontends.consumer import ClientConsumer
-from amqp_server.management.api.leaders import (
-    copies_view,
-    delayed_backlogs,
-    is_led_here,
-    messages_of,
-)
+from amqp_server.management.api import leaders
+from amqp_server.management.api.call import Call
 from amqp_server.management.api.rates import DEPTHS, Rates
 from amqp_server.management.definitions.export import exchange_json, queue_json
 from amqp_server.management.definitions.fields import Json, plain
@@ -27,6 +23,11 @@ Measures = dict[str, tuple[int, float]]
 
 def node_name(node: Node) -> str:
     return node.settings.node_name or _SINGLE_NAME
+
+
+def running_nodes(call: Call) -> dict[str, bool]:
+    """Whether each node is running, by name. In a cluster, that is whether it has its lease."""
+    return call.cluster.members.running() if call.cluster else {node_name(call.node): True}
 
 
 def cluster_name(node: Node) -> str:
@@ -61,14 +62,14 @@ def exchange_figures(rates: Rates, exchange: Exchange) -> Json:
     """An exchange's statistics on this node alone."""
     figures = statistics(rates.measure(exchange))
     if exchange.delay is not None:
-        backlogs = delayed_backlogs(exchange)
+        backlogs = leaders.delayed_backlogs(exchange)
         figures["messages_delayed"] = sum(it.ready + it.out - it.damaged for it in backlogs)
         figures["messages_damaged"] = sum(it.damaged for it in backlogs)
     return figures
 
 
-def exchange_view(exchange: Exchange, figures: Json) -> Json:
-    return exchange_json(exchange) | _policy(exchange) | figures
+def exchange_view(exchange: Exchange) -> Json:
+    return exchange_json(exchange) | _policy(exchange)
 
 
 def consumers_of(queue: Queue) -> list[ClientConsumer]:
@@ -80,11 +81,11 @@ def queue_view(rates: Rates, queue: Queue) -> Json:
     return {
         **queue_json(queue),
         **_policy(queue),
-        **(_queue_figures(rates, queue) if is_led_here(queue) else {}),
+        **(_queue_figures(rates, queue) if leaders.is_led_here(queue) else {}),
         "node": node_name(rates.node),
         "state": "running",
         "exclusive": queue.owner is not None,
-        **copies_view(rates.node, queue),
+        **leaders.copies_view(rates.node, queue),
     }
 
 
@@ -92,7 +93,7 @@ def _queue_figures(rates: Rates, queue: Queue) -> Json:
     figures, consumers = queue.figures(), queue.consumers.all
     now_ms = rates.node.loop.clock.now_ms()
     has_oldest = figures.ready and not queue.is_deleted
-    oldest_ms = messages_of(queue).backlog.oldest_ms() if has_oldest else None
+    oldest_ms = leaders.messages_of(queue).backlog.oldest_ms() if has_oldest else None
     is_single = queue.settings.single_active_consumer
     active_tags = (each.tag for each in consumers if each.is_active)
     measures = rates.measure(queue)

@@ -14,8 +14,6 @@ from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
 from amqp_server.management.api.responses import in_order, listing
-from amqp_server.management.api.routes.exchanges import named_exchange
-from amqp_server.management.api.routes.queues import named_queue
 from amqp_server.management.definitions.export import binding_json
 from amqp_server.management.definitions.fields import Json
 from amqp_server.wire.tables import NO_ARGUMENTS
@@ -59,11 +57,11 @@ def _outbound(call: Call, exchange: Exchange) -> list[Binding | Queue]:
 
 
 def _destination(call: Call) -> Destination:
-    return named_queue(call) if "queue" in call.path else named_exchange(call)
+    return call.queue() if "queue" in call.path else call.exchange()
 
 
 def _between(call: Call) -> list[Binding]:
-    source, destination = named_exchange(call, "source"), _destination(call)
+    source, destination = call.exchange("source"), _destination(call)
     if not source.name and isinstance(destination, Queue):
         return [Binding(source, destination, destination.name, NO_ARGUMENTS)]
     return [binding for binding in destination.inbound if binding.source is source]
@@ -89,7 +87,7 @@ async def list_bindings(call: Call) -> Response:
 
 @routes.get("exchanges/{vhost}/{exchange}/bindings/source")
 async def list_outbound(call: Call) -> Response:
-    return await _list(call, _outbound(call, named_exchange(call)))
+    return await _list(call, _outbound(call, call.exchange()))
 
 
 @routes.get("queues/{vhost}/{queue}/bindings", "exchanges/{vhost}/{exchange}/bindings/destination")
@@ -106,7 +104,7 @@ async def list_between(call: Call) -> Response:
 
 @routes.post(*_BETWEEN)
 def bind(call: Call) -> Response:
-    source, to, body = named_exchange(call, "source"), _destination(call), call.body()
+    source, to, body = call.exchange("source"), _destination(call), call.body()
     key, arguments = body.short("routing_key", ""), body.table()
     binding = topology.bind(call.session(), source.name, to.kind, to.name, key, arguments)
     location = "/".join(quote(part, safe="") for part in (to.name, _properties_key(binding)))

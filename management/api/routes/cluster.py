@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes
+from amqp_server.management.api.call import Call, Role, Routes
 from amqp_server.management.api.errors import bad_request, not_found, unavailable
 from amqp_server.management.api.leaders import queue_reference
-from amqp_server.management.api.peers import cluster_of, linked_peers
+from amqp_server.management.api.peers import linked_peers
 from amqp_server.management.definitions.fields import Json
 
 if TYPE_CHECKING:
@@ -13,16 +13,15 @@ if TYPE_CHECKING:
     from amqp_server.cluster.links.peers import Peer
     from amqp_server.cluster.queues.queue import ClusterQueue
 
-routes = Routes(ADMINISTRATOR)
+routes = Routes(Role.ADMINISTRATOR)
 
 _DRAIN_S = 5  # of one request; the caller repeats it while queues are still moving
 
 
 def _cluster(call: Call) -> "Cluster":
-    cluster = cluster_of(call)
-    if cluster is None:
+    if call.cluster is None:
         raise bad_request("this broker is a single node, not part of a cluster")
-    return cluster
+    return call.cluster
 
 
 async def _find_node(call: Call) -> "Peer | None":

@@ -8,17 +8,12 @@ from typing import Any
 from starlette.responses import Response
 
 from amqp_server.frontends.base import ClientConnection
-from amqp_server.management.api.call import ADMINISTRATOR, MONITORING, Call, Role, Routes, find
+from amqp_server.management.api import views
+from amqp_server.management.api.call import Call, Role, Routes, find
 from amqp_server.management.api.errors import not_authorised
 from amqp_server.management.api.peers import ask, ask_each, ask_others, linked_peers, shared
 from amqp_server.management.api.responses import keeping, list_rows, listing, paced
 from amqp_server.management.api.routes.queues import consumer_rows
-from amqp_server.management.api.views import (
-    channel_consumers,
-    channel_name,
-    channel_view,
-    connection_view,
-)
 from amqp_server.management.definitions.fields import Json
 
 routes = Routes()
@@ -33,7 +28,7 @@ def _is_allowed(call: Call, connection: ClientConnection, role: Role) -> bool:
 
 def visible_connections(call: Call) -> list[ClientConnection]:
     """This node's connections that the caller may see, limited to the path's vhost and user."""
-    vhosts, sees_all = set(call.vhosts()), MONITORING.includes(call.user)
+    vhosts, sees_all = set(call.vhosts()), Role.MONITOR.includes(call.user)
     return [
         connection
         for connection in call.node.connections()
@@ -46,7 +41,7 @@ def visible_connections(call: Call) -> list[ClientConnection]:
 
 def _named_connection(call: Call, name: str) -> ClientConnection:
     connection = find({each.peer.name: each for each in call.node.connections()}, name)
-    if not _is_allowed(call, connection, MONITORING):
+    if not _is_allowed(call, connection, Role.MONITOR):
         raise not_authorised("User not authorised to access object")
     return connection
 
@@ -79,9 +74,9 @@ def _things(call: Call, kind: str) -> dict[str, Callable[[], Json]]:
     """For each of this node's connections or channels, by name, a function that describes it."""
     rates, selected = call.rates, _selected(call)
     if kind == "connections":
-        return {each.peer.name: partial(connection_view, rates, each) for each in selected}
+        return {each.peer.name: partial(views.connection_view, rates, each) for each in selected}
     channels = (channel for each in selected for channel in each.open_channels())
-    return {channel_name(each): partial(channel_view, rates, each) for each in channels}
+    return {views.channel_name(each): partial(views.channel_view, rates, each) for each in channels}
 
 
 @shared("connections names")
@@ -126,13 +121,13 @@ async def list_connections(call: Call) -> Response:
 
 @routes.get("connections/{connection}", at=_find_holder)
 def get_connection(call: Call) -> Json:
-    return connection_view(call.rates, _selected(call)[0])
+    return views.connection_view(call.rates, _selected(call)[0])
 
 
 @shared("connections close")
 async def _close(call: Call, reason: str) -> None:
     connections = _selected(call)
-    if not all(_is_allowed(call, each, ADMINISTRATOR) for each in connections):
+    if not all(_is_allowed(call, each, Role.ADMINISTRATOR) for each in connections):
         raise not_authorised("Not administrator user")
 
     def close() -> None:
@@ -161,9 +156,9 @@ async def list_channels(call: Call) -> Response:
 @routes.get("channels/{channel}", at=_find_holder)
 def get_channel(call: Call) -> Json:
     channels = _named_connection(call, _path_name(call) or "").open_channels()
-    channel = find({channel_name(each): each for each in channels}, call.path["channel"])
-    consumers = channel_consumers(call.rates, channel)
-    return channel_view(call.rates, channel) | {"consumer_details": consumers}
+    channel = find({views.channel_name(each): each for each in channels}, call.path["channel"])
+    consumers = views.channel_consumers(call.rates, channel)
+    return views.channel_view(call.rates, channel) | {"consumer_details": consumers}
 
 
 @routes.get("consumers", "consumers/{vhost}")

@@ -4,14 +4,14 @@ import trio
 from starlette.responses import Response
 
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.management.api.call import ADMINISTRATOR, LARGE_BODY_BYTES, Call, Routes
+from amqp_server.management.api.call import LARGE_BODY_BYTES, Call, Role, Routes
 from amqp_server.management.api.errors import bad_request
 from amqp_server.management.api.responses import array_parts, encode, long_response, paced
 from amqp_server.management.definitions.export import RABBITMQ_VERSION, VERSIONS, export
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.import_plan import Plan, hash_plain_passwords
 
-routes = Routes(ADMINISTRATOR)
+routes = Routes(Role.ADMINISTRATOR)
 
 
 def _only(call: Call) -> VirtualHost | None:

@@ -6,9 +6,9 @@ from starlette.responses import Response
 
 from amqp_server.broker import topology
 from amqp_server.broker.routing.exchange import Exchange
-from amqp_server.management.api.call import Call, Routes, find, stored
+from amqp_server.management.api.call import Call, Routes, stored
 from amqp_server.management.api.leaders import copies_view, delay_queue, is_led_here
-from amqp_server.management.api.peers import ask_others, cluster_of, gather, shared, summed
+from amqp_server.management.api.peers import ask_others, gather, shared, summed
 from amqp_server.management.api.responses import encode, in_order, listing, paced
 from amqp_server.management.api.views import exchange_figures, exchange_view
 from amqp_server.management.definitions.fields import Json
@@ -17,17 +17,9 @@ from amqp_server.management.definitions.parse import read_exchange
 routes = Routes()
 
 
-def exchange_name(call: Call, key: str = "exchange") -> str:
-    return "" if call.path[key] == "amq.default" else call.path[key]
-
-
-def named_exchange(call: Call, key: str = "exchange") -> Exchange:
-    return find(call.vhost().exchanges, exchange_name(call, key))
-
-
 def _selected(call: Call) -> list[Exchange]:
     if "exchange" in call.path:
-        return [named_exchange(call)]
+        return [call.exchange()]
     return [each for vhost in call.vhosts() for each in in_order(vhost.exchanges)]
 
 
@@ -50,13 +42,13 @@ async def _copies_led(call: Call, _: None) -> Json:
 
 async def _describer(call: Call) -> Callable[[Exchange], Json]:
     others, copies = (await ask_others(call, _figures)).values(), Json()
-    if cluster_of(call) and any(each.delay is not None for each in _selected(call)):
+    if call.cluster and any(each.delay is not None for each in _selected(call)):
         for led in await gather(call, _copies_led):
             copies |= led
 
     def describe(exchange: Exchange) -> Json:
         far = [figures.get(_key(exchange), {}) for figures in others]
-        view = exchange_view(exchange, summed([exchange_figures(call.rates, exchange), *far]))
+        view = exchange_view(exchange) | summed([exchange_figures(call.rates, exchange), *far])
         if queue := delay_queue(exchange):
             placed = copies.get(_key(exchange)) or copies_view(call.node, queue)
             view["delays"] = {"state": "running"} | placed
@@ -72,13 +64,13 @@ async def list_exchanges(call: Call) -> Response:
 
 @routes.get("exchanges/{vhost}/{exchange}")
 async def get_exchange(call: Call) -> Json:
-    exchange = named_exchange(call)
+    exchange = call.exchange()
     return (await _describer(call))(exchange)
 
 
 @routes.put("exchanges/{vhost}/{exchange}")
 def put_exchange(call: Call) -> Response:
-    session, item = call.session(), call.body(name=exchange_name(call))
+    session, item = call.session(), call.body(name=call.exchange_name())
     existed = item.short("name") in session.vhost.exchanges
     parts = read_exchange(item, durable_by_default=False)
     topology.declare_exchange(session, item.short("name"), *parts)
@@ -87,5 +79,5 @@ def put_exchange(call: Call) -> Response:
 
 @routes.delete("exchanges/{vhost}/{exchange}")
 def delete_exchange(call: Call) -> None:
-    name = named_exchange(call).name
+    name = call.exchange().name
     topology.delete_exchange(call.session(), name, call.query.flag("if-unused"))

@@ -9,7 +9,6 @@ from amqp_server.broker.routing.publisher import with_copies
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.responses import paced
-from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.messages import read_header
 from amqp_server.management.definitions.fields import Json, plain
 from amqp_server.persistence.message import Message
@@ -83,7 +82,7 @@ async def _hop_view(vhost: VirtualHost, hop: Hop, key: str) -> Json:
 
 @routes.post("exchanges/{vhost}/{exchange}/explain")
 async def explain(call: Call) -> Json:
-    vhost, exchange, item = call.vhost(), named_exchange(call), call.body()
+    vhost, exchange, item = call.vhost(), call.exchange(), call.body()
     key = item.short("routing_key")
     address = join_address(exchange.name.encode(), key.encode())
     message = with_copies(Message(address, read_header(item, 0), b"", 0))

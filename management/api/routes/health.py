@@ -7,11 +7,10 @@ from starlette.responses import Response
 from amqp_server.management.api.call import Call, Routes, find
 from amqp_server.management.api.errors import CUT_OFF
 from amqp_server.management.api.leaders import count_without_quorum
-from amqp_server.management.api.peers import cluster_of
 from amqp_server.management.api.responses import json_response
 from amqp_server.management.api.routes.overview import listener_view
-from amqp_server.management.api.stored_messages import read_error, storage_trouble
-from amqp_server.management.api.views import node_name
+from amqp_server.management.api.stored_messages import count_damaged, read_error
+from amqp_server.management.api.views import node_name, running_nodes
 from amqp_server.management.definitions.fields import Fields
 
 Trouble = tuple[str, str, str | None]  # a node's name, a resource, and what is wrong, if anything
@@ -28,7 +27,7 @@ def _verdict(failure: str | None, **details: object) -> Response:
 
 
 def _troubles(call: Call) -> Iterator[Trouble]:
-    cluster, me = cluster_of(call), node_name(call.node)
+    cluster, me = call.cluster, node_name(call.node)
     for key, reason in call.broker.alarms.reasons.items():
         resource, _, disk = key.partition(" on ")  # another node's is `RESOURCE on DISK`
         yield cluster.members.name_of(disk) if cluster and disk else me, resource, reason
@@ -66,15 +65,16 @@ def local_alarms(call: Call) -> Response:
 @routes.get("health/checks/storage")
 def storage(call: Call) -> Response:
     """Whether this node has messages that are damaged, or a disk that is slow or failing."""
-    cluster = cluster_of(call)
-    disk_trouble = None if cluster is None else cluster.disk_health.trouble
-    return _verdict(storage_trouble(call.broker) or disk_trouble)
+    problems = [read_error(call.broker)]
+    if count := count_damaged(call.broker):
+        problems.append(f"{count} messages are set aside as damaged; see `amqp-server data repair`")
+    disk_trouble = call.cluster.disk_health.trouble if call.cluster else None
+    return _verdict("; ".join(filter(None, problems)) or disk_trouble)
 
 
 @routes.get("healthchecks/node/{node}")
 def named_node(call: Call) -> Response:
-    cluster, name = cluster_of(call), call.path["node"]
-    running = {node_name(call.node): True} if cluster is None else cluster.members.running()
+    running, name = running_nodes(call), call.path["node"]
     return _alarm_verdict(call, name) if find(running, name) else _verdict("the node is down")
 
 
@@ -99,7 +99,7 @@ def virtual_hosts(call: Call) -> Response:
 
 @routes.get("health/checks/is-in-service", "health/checks/ready-to-serve-clients")
 def in_service(call: Call) -> Response:
-    cluster = cluster_of(call)
+    cluster = call.cluster
     if cluster is not None and cluster.disk_health.is_hung():
         return _verdict(cluster.disk_health.trouble)
     is_drained = cluster is not None and cluster.members.me.is_draining
@@ -109,8 +109,7 @@ def in_service(call: Call) -> Response:
 @routes.get("health/checks/node-is-mirror-sync-critical", "health/checks/node-is-quorum-critical")
 def is_critical(call: Call) -> Response:
     """Whether a queue that should have mirrors would stop confirming without this node."""
-    cluster = cluster_of(call)
-    queues = [] if cluster is None else cluster.maintenance.queues_that_need_it()
+    queues = call.cluster.maintenance.queues_that_need_it() if call.cluster else []
     if not queues:
         return _verdict(None)
     named = [

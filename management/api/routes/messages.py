@@ -12,7 +12,7 @@ from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.routing.publisher import Publisher
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
 from amqp_server.management.api.bodies import require_mostly_text
-from amqp_server.management.api.call import LARGE_BODY_BYTES, MONITORING, Call, Routes
+from amqp_server.management.api.call import LARGE_BODY_BYTES, Call, Role, Routes
 from amqp_server.management.api.errors import CUT_OFF, Refusal, bad_request, unavailable
 from amqp_server.management.api.leaders import find_leader, messages_of
 from amqp_server.management.api.peers import gather, shared
@@ -23,8 +23,6 @@ from amqp_server.management.api.responses import (
     long_response,
     paced,
 )
-from amqp_server.management.api.routes.exchanges import named_exchange
-from amqp_server.management.api.routes.queues import named_queue
 from amqp_server.management.api.stored_messages import patiently
 from amqp_server.management.definitions.fields import Fields, Json, plain
 from amqp_server.persistence.errors import Unreadable
@@ -80,7 +78,7 @@ async def publish(call: Call) -> Json:
 
 
 def _publish(call: Call) -> tuple[bool, Future]:
-    exchange, item = named_exchange(call), call.body()
+    exchange, item = call.exchange(), call.body()
     body = _read_payload(item)
     if len(body) > call.broker.max_message_bytes:
         raise bad_request(f"the message is over {call.broker.max_message_bytes} bytes")
@@ -142,7 +140,7 @@ def _take(call: Call, source: LocalQueue, count: int, how: int) -> list[tuple[Me
 
 @routes.post("queues/{vhost}/{queue}/get", at=find_leader)
 async def get_messages(call: Call) -> Response:
-    queue, item = call.session().queue(named_queue(call).name, "read"), call.body()
+    queue, item = call.readable_queue(), call.body()
     count, mode = min(item.number("count"), _MAX_GET_COUNT), item.choice("ackmode", *_ACK_MODES)
     encoding = item.choice("encoding", "auto", "base64")
     max_bytes = max(0, item.number("truncate", 1 << 62))
@@ -157,7 +155,7 @@ async def get_messages(call: Call) -> Response:
 def _may_read(call: Call, vhost: str, exchange: str, key: str) -> bool:
     """Whether the user may see an unroutable publish: they monitor, or could tail its exchange."""
     access = Access(call.user, vhost)
-    return MONITORING.includes(call.user) or (
+    return Role.MONITOR.includes(call.user) or (
         access.allows("read", exchange or "amq.default")
         and access.allows_topic("read", exchange, key)
     )

@@ -10,22 +10,14 @@ from starlette.responses import Response
 
 from amqp_server import __version__
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.management.api.call import MONITORING, Call, Routes
-from amqp_server.management.api.leaders import is_led_here
-from amqp_server.management.api.peers import cluster_of
+from amqp_server.management.api import leaders
+from amqp_server.management.api.call import Call, Role, Routes
 from amqp_server.management.api.responses import long_response, paced
-from amqp_server.management.api.routes.overview import (
-    count_down,
-    count_led,
-    count_short_of_copies,
-    node_view,
-    object_totals,
-    summed_measures,
-)
+from amqp_server.management.api.routes.overview import node_view, object_totals, summed_measures
 from amqp_server.management.api.routes.queues import visible_queues
 from amqp_server.management.api.views import cluster_name
 
-routes = Routes(MONITORING)
+routes = Routes(Role.MONITOR)
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _NODE = {
@@ -55,18 +47,16 @@ _TRAFFIC = {
     "acknowledged": "ack",
 }
 _QUEUE: dict[str, Callable[[Queue], int]] = {
-    "messages": lambda queue: queue.figures().ready + queue.figures().unacked,
-    "messages_ready": lambda queue: queue.figures().ready,
-    "messages_unacked": lambda queue: queue.figures().unacked,
-    "messages_bytes": lambda queue: queue.figures().ready_bytes + queue.figures().unacked_bytes,
-    "messages_ready_bytes": lambda queue: queue.figures().ready_bytes,
-    "messages_unacked_bytes": lambda queue: queue.figures().unacked_bytes,
-    "consumers": lambda queue: len(queue.consumers.all),
-    "messages_published_total": lambda queue: queue.counters.publish,
-}
-_OWN_QUEUE: dict[str, Callable[[Queue], int]] = {
-    "messages_damaged": lambda queue: queue.figures().damaged,
-    "reads_failing": lambda queue: int(queue.figures().read_error is not None),
+    "rabbitmq_queue_messages": lambda q: q.figures().ready + q.figures().unacked,
+    "rabbitmq_queue_messages_ready": lambda q: q.figures().ready,
+    "rabbitmq_queue_messages_unacked": lambda q: q.figures().unacked,
+    "rabbitmq_queue_messages_bytes": lambda q: q.figures().ready_bytes + q.figures().unacked_bytes,
+    "rabbitmq_queue_messages_ready_bytes": lambda q: q.figures().ready_bytes,
+    "rabbitmq_queue_messages_unacked_bytes": lambda q: q.figures().unacked_bytes,
+    "rabbitmq_queue_consumers": lambda q: len(q.consumers.all),
+    "rabbitmq_queue_messages_published_total": lambda q: q.counters.publish,
+    "amqp_server_queue_messages_damaged": lambda q: q.figures().damaged,
+    "amqp_server_queue_reads_failing": lambda q: int(q.figures().read_error is not None),
 }
 
 
@@ -83,16 +73,16 @@ def _queue_line(name: str, read: Callable[[Queue], int], labelled: tuple[Queue, 
 
 
 async def _cluster_values(call: Call) -> dict[str, int]:
-    cluster = cluster_of(call)
+    cluster = call.cluster
     if cluster is None:
         return {}
     others = cluster.members.known.keys() - {cluster.disk}
     return {
-        "rabbitmq_queues": count_led(call),
+        "rabbitmq_queues": leaders.count_led(call),
         "rabbitmq_unreachable_cluster_peers_count": len(others - cluster.peers.linked.keys()),
         "amqp_server_etcd_reachable": int(cluster.members.trouble is None),
-        "amqp_server_queues_down": count_down(call),
-        "amqp_server_queues_short_of_copies": await count_short_of_copies(call),
+        "amqp_server_queues_down": leaders.count_down(call),
+        "amqp_server_queues_short_of_copies": await leaders.count_short_of_copies(call),
     }
 
 
@@ -120,11 +110,9 @@ async def _broker_lines(call: Call) -> list[str]:
 async def metrics(call: Call) -> Response:
     lines = await _broker_lines(call)
     queues = await paced(
-        filter(is_led_here, visible_queues(call)),
+        filter(leaders.is_led_here, visible_queues(call)),
         lambda it: (it, _labels(vhost=it.vhost_name, queue=it.name)),
     )
-    for prefix, readers in ("rabbitmq", _QUEUE), ("amqp_server", _OWN_QUEUE):
-        for suffix, read in readers.items():
-            name = f"{prefix}_queue_{suffix}"
-            lines += [_type_line(name), *await paced(queues, partial(_queue_line, name, read))]
+    for name, read in _QUEUE.items():
+        lines += [_type_line(name), *await paced(queues, partial(_queue_line, name, read))]
     return long_response(lines, "text/plain; version=0.0.4")

@@ -13,11 +13,10 @@ from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.publisher import with_copies
 from amqp_server.broker.routing.receipts import FAILED, REFUSED, Receipt, combined, when_safe
-from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes
+from amqp_server.management.api.call import Call, Role, Routes
 from amqp_server.management.api.errors import bad_request, unavailable
 from amqp_server.management.api.leaders import find_leader, messages_of
 from amqp_server.management.api.routes.peek import within
-from amqp_server.management.api.routes.queues import named_queue
 from amqp_server.management.definitions.fields import Fields, Json
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
@@ -51,7 +50,7 @@ def _is_span(span: object) -> bool:
 
 async def _run(call: Call, item: Fields, target: Queue | None) -> Json:
     session = call.session()
-    source = messages_of(session.queue(named_queue(call).name, "read"))
+    source = messages_of(session.queue(call.queue().name, "read"))
     scan, ready, limit = _scan(source, item), source.backlog.ready, within(item, "limit", 1 << 62)
     move = Move(session, source, target, scan, item.mapping("headers"), limit, item.flag("dry_run"))
     deadline = trio.current_time() + _REQUEST_S
@@ -118,13 +117,13 @@ def _take_all_in(call: Call, queue: Queue, items: list[object]) -> tuple[Json, F
 
 @routes.post(
     "queues/{vhost}/{queue}/contents",
-    role=ADMINISTRATOR,
+    role=Role.ADMINISTRATOR,
     max_body_bytes=_MAX_IMPORT_BYTES,
     at=find_leader,
 )
 async def import_messages(call: Call) -> Json:
     """Unlike a publish, this keeps a message's address and its `user_id`, and routes nothing."""
-    queue, items = named_queue(call), _unpack(call.raw_body)
+    queue, items = call.queue(), _unpack(call.raw_body)
     call.session().check_lock(queue)
     report, safe = call.node.now(lambda: _take_all_in(call, queue, items))
     if await call.node.wait_for(safe) & (FAILED | REFUSED):

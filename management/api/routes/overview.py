@@ -10,20 +10,13 @@ import trio
 from starlette.responses import Response
 
 from amqp_server.exchanges.registry import ROUTERS
-from amqp_server.management.api.call import MONITORING, Call, Routes, find
-from amqp_server.management.api.leaders import (
-    cluster_queues,
-    copies_view,
-    count_without_quorum,
-    delayed_backlogs,
-    is_led_here,
-)
-from amqp_server.management.api.peers import cluster_of, gather, shared, summed
+from amqp_server.management.api import leaders, views
+from amqp_server.management.api.call import Call, Role, Routes, find
+from amqp_server.management.api.peers import gather, shared, summed
 from amqp_server.management.api.rates import DEPTHS
-from amqp_server.management.api.responses import in_order, list_rows, paced
+from amqp_server.management.api.responses import in_order, list_rows
 from amqp_server.management.api.routes.connections import visible_connections
 from amqp_server.management.api.stored_messages import count_damaged, read_error
-from amqp_server.management.api.views import Measures, cluster_name, node_name, with_details
 from amqp_server.management.definitions.export import RABBITMQ_VERSION, VERSIONS
 from amqp_server.management.definitions.fields import Json
 from amqp_server.server.listeners import Port
@@ -36,7 +29,7 @@ _EXCHANGE_TYPES = [{"name": name, "enabled": True} for name in ROUTERS]
 
 def listener_view(call: Call, port: Port) -> Json:
     return {
-        "node": node_name(call.node),
+        "node": views.node_name(call.node),
         "protocol": "amqp/ssl" if port.scheme == "amqps" else port.scheme,
         "ip_address": port.address[0],
         "port": port.address[1],
@@ -64,8 +57,8 @@ def object_totals(call: Call) -> dict[str, int]:
     }
 
 
-def summed_measures(call: Call) -> Measures:
-    sums: Measures = dict.fromkeys(DEPTHS, (0, 0.0))
+def summed_measures(call: Call) -> views.Measures:
+    sums: views.Measures = dict.fromkeys(DEPTHS, (0, 0.0))
     for vhost in call.vhosts():
         for name, (total, rate) in call.rates.measure(vhost).items():
             total_so_far, rate_so_far = sums.get(name, (0, 0.0))
@@ -73,47 +66,29 @@ def summed_measures(call: Call) -> Measures:
     return sums
 
 
-async def count_short_of_copies(call: Call) -> int:
-    """How many of the queues that this node leads have fewer copies than they should."""
-    mirrored = (it for it in cluster_queues(call) if it.policy or it.type.is_replicated)
-    led = list(filter(is_led_here, mirrored))
-    return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
-
-
-def count_led(call: Call) -> int:
-    return sum(
-        is_led_here(it) for vhost in call.broker.vhosts.values() for it in vhost.queues.values()
-    )
-
-
-def count_down(call: Call) -> int:
-    return sum(queue.is_down() for queue in cluster_queues(call))
-
-
 def _count_visible_damage(call: Call) -> int:
     if not count_damaged(call.broker):
         return 0
-    return sum(
-        sum(queue.figures().damaged for queue in vhost.queues.values())
-        + sum(it.damaged for each in vhost.exchanges.values() for it in delayed_backlogs(each))
-        for vhost in call.vhosts()
-    )
+    queues = [queue for vhost in call.vhosts() for queue in vhost.queues.values()]
+    exchanges = [exchange for vhost in call.vhosts() for exchange in vhost.exchanges.values()]
+    delayed = [backlog for each in exchanges for backlog in leaders.delayed_backlogs(each)]
+    return sum(queue.figures().damaged for queue in queues) + sum(it.damaged for it in delayed)
 
 
 @shared("overview share")
 async def _share(call: Call, _: None) -> Json:
     """What this node adds to the overview."""
     measures, totals = summed_measures(call), object_totals(call)
-    ports = call.node.ports if MONITORING.includes(call.user) else []
+    ports = call.node.ports if Role.MONITOR.includes(call.user) else []
     figures = {
         "object_totals": {kind: totals[kind] for kind in ("connections", "channels", "consumers")},
-        "queue_totals": with_details({name: measures.pop(name) for name in DEPTHS}),
+        "queue_totals": views.with_details({name: measures.pop(name) for name in DEPTHS}),
         "messages_damaged": _count_visible_damage(call),
-        "message_stats": with_details(measures),
+        "message_stats": views.with_details(measures),
     }
     return {
         "figures": figures,
-        "short": await count_short_of_copies(call),
+        "short": await leaders.count_short_of_copies(call),
         "listeners": [listener_view(call, port) for port in ports],
     }
 
@@ -127,8 +102,8 @@ async def overview(call: Call) -> Json:
         "management_version": RABBITMQ_VERSION,
         "compiled": IS_COMPILED,
         "now_ms": call.node.loop.clock.now_ms(),
-        "node": node_name(call.node),
-        "cluster_name": cluster_name(call.node),
+        "node": views.node_name(call.node),
+        "cluster_name": views.cluster_name(call.node),
         "rates_mode": "basic",
         "exchange_types": _EXCHANGE_TYPES,
         **summed(share["figures"] for share in shares),
@@ -136,10 +111,10 @@ async def overview(call: Call) -> Json:
         "contexts": [each | {"path": "/"} for each in listeners if "http" in each["protocol"]],
     }
     view["object_totals"] |= _definition_totals(call)
-    if cluster := cluster_of(call):
+    if cluster := call.cluster:
         short = sum(share["short"] for share in shares)
-        view["cluster"] = {"queues_down": count_down(call), "queues_short_of_copies": short}
-        if count := count_without_quorum(call):
+        view["cluster"] = {"queues_down": leaders.count_down(call), "queues_short_of_copies": short}
+        if count := leaders.count_without_quorum(call):
             view["cluster"]["queues_without_quorum"] = count
         if cluster.members.loss is not None:
             view["cluster"]["etcd_loss"] = cluster.members.loss
@@ -148,7 +123,7 @@ async def overview(call: Call) -> Json:
 
 @routes.get("cluster-name")
 def get_cluster_name(call: Call) -> Json:
-    return {"name": cluster_name(call.node)}
+    return {"name": views.cluster_name(call.node)}
 
 
 def _size_bytes(folder: Path) -> int:
@@ -176,7 +151,7 @@ async def node_view(call: Call, _: None = None) -> Json:
         "data_bytes": await trio.to_thread.run_sync(_size_bytes, data_dir),
         "fd_used": await trio.to_thread.run_sync(_count_descriptors),
         "fd_total": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        "name": node_name(call.node),
+        "name": views.node_name(call.node),
         "type": "disc",
         "running": True,
         "partitions": [],
@@ -200,7 +175,7 @@ async def node_view(call: Call, _: None = None) -> Json:
 
 
 def _membership(call: Call) -> Json:
-    cluster = cluster_of(call)
+    cluster = call.cluster
     if cluster is None:
         return {}
     members, linked = cluster.members, cluster.peers.linked
@@ -208,7 +183,7 @@ def _membership(call: Call) -> Json:
     return {
         "partitions": sorted(map(members.name_of, unlinked)),
         "being_drained": members.me.is_draining,
-        "queues_led": count_led(call),
+        "queues_led": leaders.count_led(call),
         "etcd_trouble": members.trouble,
         "disk_trouble": cluster.disk_health.trouble,
     }
@@ -219,17 +194,16 @@ async def _nodes(call: Call) -> dict[str, Json]:
 
     A node that doesn't answer has no figures. It counts as running while it has its lease in etcd.
     """
-    cluster = cluster_of(call)
-    running = {} if cluster is None else cluster.members.running()
+    running = views.running_nodes(call)
     silent = {name: {"name": name, "type": "disc", "running": running[name]} for name in running}
     return silent | {view["name"]: view for view in await gather(call, node_view)}
 
 
-@routes.get("nodes", role=MONITORING)
+@routes.get("nodes", role=Role.MONITOR)
 async def list_nodes(call: Call) -> Response:
     return await list_rows(call, in_order(await _nodes(call)))
 
 
-@routes.get("nodes/{node}", role=MONITORING)
+@routes.get("nodes/{node}", role=Role.MONITOR)
 async def get_node(call: Call) -> Json:
     return find(await _nodes(call), call.path["node"])

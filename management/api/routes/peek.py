@@ -15,9 +15,7 @@ from amqp_server.management.api.errors import bad_request
 from amqp_server.management.api.leaders import delayed_backlogs, find_leader, messages_of
 from amqp_server.management.api.peers import ask_each, linked_peers, shared
 from amqp_server.management.api.responses import array_parts, encode, long_response
-from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.messages import message_view
-from amqp_server.management.api.routes.queues import named_queue
 from amqp_server.management.api.stored_messages import patiently
 from amqp_server.management.api.views import channel_name
 from amqp_server.management.definitions.fields import Fields, Json
@@ -118,7 +116,7 @@ async def _holders(call: Call, window: list[int]) -> tuple[Chosen, int]:
 
     Also returns how much of the window's offset is left for the next node to skip.
     """
-    queue, (offset, count) = named_queue(call), window
+    queue, (offset, count) = call.queue(), window
     chosen: Chosen = []
     for channel in [c for each in call.node.connections() for c in each.open_channels()]:
         held = channel.held() if len(chosen) < count else []
@@ -146,7 +144,7 @@ async def _unacked(call: Call, queue: Queue) -> Response:
 
 @routes.get("queues/{vhost}/{queue}/peek", at=find_leader)
 async def peek_queue(call: Call) -> Response:
-    queue = call.session().queue(named_queue(call).name, "read")
+    queue = call.readable_queue()
     state = call.query.choice("state", "ready", "delayed", "unacked")
     if state == "unacked":
         return await _unacked(call, queue)
@@ -157,7 +155,7 @@ async def peek_queue(call: Call) -> Response:
 
 @shared("peeking delayed")
 async def _delayed(call: Call, so_far: list[int]) -> tuple[int, list[str]]:
-    exchange = named_exchange(call)
+    exchange = call.exchange()
     call.session().access.require("read", "exchange", exchange.name)
     (before, taken), total, rows = so_far, 0, list[str]()
     offset, most = _window(call)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from starlette.responses import Response
 
 from amqp_server.broker.auth.users import FULL_ACCESS, User
-from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes, find, stored
+from amqp_server.management.api.call import Call, Role, Routes, find, stored
 from amqp_server.management.api.errors import bad_request, not_found
 from amqp_server.management.api.responses import in_order
 from amqp_server.management.definitions.export import permissions_json, topic_permissions_json
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import read_patterns
 
-routes = Routes(ADMINISTRATOR)
+routes = Routes(Role.ADMINISTRATOR)
 
 
 def _select(call: Call, describe: Callable[[Iterable[User]], list[Json]]) -> list[Json]:

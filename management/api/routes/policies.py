@@ -5,15 +5,7 @@ from starlette.responses import Response
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.quota import cost_bytes
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.management.api.call import (
-    ADMINISTRATOR,
-    MANAGEMENT,
-    POLICYMAKER,
-    Call,
-    Routes,
-    find,
-    stored,
-)
+from amqp_server.management.api.call import Call, Role, Routes, find, stored
 from amqp_server.management.api.errors import bad_request, not_authorised
 from amqp_server.management.api.responses import list_rows
 from amqp_server.management.definitions.export import policies_json
@@ -21,13 +13,13 @@ from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import read_policy
 from amqp_server.wire.tables import Table
 
-routes = Routes(POLICYMAKER)
+routes = Routes(Role.POLICYMAKER)
 
 
 def _own_vhost(call: Call) -> VirtualHost:
     """The path's virtual host, if the user is an administrator or has permissions in it."""
     vhost = call.vhost()
-    if vhost.name not in call.user.permissions and not ADMINISTRATOR.includes(call.user):
+    if vhost.name not in call.user.permissions and not Role.ADMINISTRATOR.includes(call.user):
         raise not_authorised("User not authorised to access virtual host")
     return vhost
 
@@ -51,7 +43,7 @@ def _require_room(vhost: VirtualHost, policy: Policy) -> None:
         )
 
 
-@routes.get("policies", "policies/{vhost}", role=MANAGEMENT)
+@routes.get("policies", "policies/{vhost}", role=Role.MANAGEMENT)
 async def list_policies(call: Call) -> Response:
     return await list_rows(call, policies_json(call.vhosts()))
 

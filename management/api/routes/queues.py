@@ -1,6 +1,6 @@
 """Queues."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,10 @@ from starlette.responses import Response
 from amqp_server.broker import topology
 from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.management.api.call import Call, Routes, find, stored
+from amqp_server.management.api.call import Call, Routes, stored
 from amqp_server.management.api.errors import bad_request
 from amqp_server.management.api.leaders import find_leader, is_led_here, leader_of
-from amqp_server.management.api.peers import Task, ask_each, cluster_of, gather, shared
+from amqp_server.management.api.peers import ask_each, gather, shared
 from amqp_server.management.api.responses import in_order, keeping, listing, paced
 from amqp_server.management.api.views import consumer_view, consumers_of, queue_view
 from amqp_server.management.definitions.fields import Json
@@ -25,53 +25,59 @@ def visible_queues(call: Call) -> list[Queue]:
     return [queue for vhost in call.vhosts() for queue in in_order(vhost.queues)]
 
 
-def named_queue(call: Call) -> Queue:
-    return find(call.vhost().queues, call.path["queue"])
+class QueueRows:
+    """Describes queues. In a cluster, each row is made by the node that leads its queue."""
+
+    def __init__(self, task_name: str, describe: Callable[[Call, Queue], Json]) -> None:
+        self._describe = describe
+        self._task = shared(task_name)(self._led_here)
+
+    async def one(self, call: Call, queue: Queue) -> Json:
+        far = await self._from_leaders(call, [queue], [])
+        return far.get(queue) or self._describe(call, queue)
+
+    async def listing(self, call: Call, queues: Iterable[Queue]) -> Response:
+        view, elsewhere = partial(self._describe, call), partial(self._from_leaders, call)
+        return await listing(call, queues, view, elsewhere=elsewhere)
+
+    async def _from_leaders(
+        self, call: Call, queues: list[Queue], columns: list[str]
+    ) -> dict[Queue, Json]:
+        """The rows of those queues that other nodes lead."""
+        by_leader: dict[Any, list[Queue]] = {}
+        for queue in queues if call.cluster else ():
+            if peer := leader_of(call, queue):
+                by_leader.setdefault(peer, []).append(queue)
+        questions = {
+            peer: [[[queue.vhost_name, queue.name] for queue in led], columns]
+            for peer, led in by_leader.items()
+        }
+        return {
+            queue: row
+            for peer, rows in (await ask_each(call, self._task, questions)).items()
+            for queue, row in zip(by_leader[peer], rows, strict=True)
+            if row is not None
+        }
+
+    async def _led_here(self, call: Call, question: list[Any]) -> list[Json | None]:
+        """The leader's side: each named queue's row, or None if it isn't led here."""
+        names, cut = question[0], keeping(question[1])
+
+        def row(name: list[str]) -> Json | None:
+            vhost = call.broker.vhosts.get(name[0])
+            queue = None if vhost is None else vhost.queues.get(name[1])
+            return cut(self._describe(call, queue)) if queue and is_led_here(queue) else None
+
+        return await paced(names, row)
 
 
-async def describe_led(
-    call: Call, question: list[Any], describe: Callable[[Queue], Json]
-) -> list[Json | None]:
-    """The leader's side of `from_leaders`: each named queue's row, or None if not led here."""
-    names, cut = question[0], keeping(question[1])
-
-    def row(name: list[str]) -> Json | None:
-        vhost = call.broker.vhosts.get(name[0])
-        queue = None if vhost is None else vhost.queues.get(name[1])
-        return cut(describe(queue)) if queue is not None and is_led_here(queue) else None
-
-    return await paced(names, row)
-
-
-async def from_leaders(
-    call: Call, task: Task, queues: list[Queue], columns: list[str]
-) -> dict[Queue, Json]:
-    """The rows of those queues that other nodes lead."""
-    by_leader: dict[Any, list[Queue]] = {}
-    for queue in queues if cluster_of(call) else ():
-        if peer := leader_of(call, queue):
-            by_leader.setdefault(peer, []).append(queue)
-    questions = {
-        peer: [[[queue.vhost_name, queue.name] for queue in led], columns]
-        for peer, led in by_leader.items()
-    }
-    return {
-        queue: row
-        for peer, rows in (await ask_each(call, task, questions)).items()
-        for queue, row in zip(by_leader[peer], rows, strict=True)
-        if row is not None
-    }
-
-
-@shared("queues rows")
-async def _rows(call: Call, question: list[Any]) -> list[Json | None]:
-    return await describe_led(call, question, partial(queue_view, call.rates))
+_rows = QueueRows("queues rows", lambda call, queue: queue_view(call.rates, queue))
 
 
 @shared("queues consumer_rows")
 async def _consumer_rows(call: Call, _: None) -> tuple[list[Json], list[list[str]]]:
     """This node's consumers, and for queues led here, each single active consumer's tag."""
-    queues = [named_queue(call)] if "queue" in call.path else visible_queues(call)
+    queues = [call.queue()] if "queue" in call.path else visible_queues(call)
     queues = [queue for queue in queues if queue.consumers.all]
     consumers = [consumer for queue in queues for consumer in consumers_of(queue)]
     return await paced(consumers, partial(consumer_view, call.rates)), [
@@ -99,15 +105,12 @@ async def consumer_rows(call: Call) -> list[Json]:
 
 @routes.get("queues", "queues/detailed", "queues/{vhost}")
 async def list_queues(call: Call) -> Response:
-    view, elsewhere = partial(queue_view, call.rates), partial(from_leaders, call, _rows)
-    return await listing(call, visible_queues(call), view, elsewhere=elsewhere)
+    return await _rows.listing(call, visible_queues(call))
 
 
 @routes.get("queues/{vhost}/{queue}")
 async def get_queue(call: Call) -> Json:
-    queue = named_queue(call)
-    far = await from_leaders(call, _rows, [queue], [])
-    view = far.get(queue) or queue_view(call.rates, queue)
+    view = await _rows.one(call, call.queue())
     return view | {"consumer_details": await consumer_rows(call)}
 
 
@@ -145,10 +148,9 @@ async def delete(call: Call, queue: Queue, if_unused: bool, if_empty: bool) -> N
 
 @routes.delete("queues/{vhost}/{queue}", at=_find_checker)
 async def delete_queue(call: Call) -> None:
-    await delete(call, named_queue(call), *_conditions(call))
+    await delete(call, call.queue(), *_conditions(call))
 
 
 @routes.delete("queues/{vhost}/{queue}/contents", at=find_leader)
 async def purge_queue(call: Call) -> None:
-    queue = call.session().queue(named_queue(call).name, "read")
-    await call.node.wait_for(call.node.now(queue.backend.purge))
+    await call.node.wait_for(call.node.now(call.readable_queue().backend.purge))

@@ -1,23 +1,13 @@
 """Durable subscriptions: those made with `x-client-id`, and queues bound to a topic exchange."""
 
-from functools import partial
-from typing import Any
-
 from starlette.responses import Response
 
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
 from amqp_server.management.api.leaders import is_led_here
-from amqp_server.management.api.peers import shared
-from amqp_server.management.api.responses import listing, paced
-from amqp_server.management.api.routes.queues import (
-    delete,
-    describe_led,
-    from_leaders,
-    named_queue,
-    visible_queues,
-)
+from amqp_server.management.api.responses import paced
+from amqp_server.management.api.routes.queues import QueueRows, delete, visible_queues
 from amqp_server.management.definitions.fields import Json
 
 routes = Routes()
@@ -44,13 +34,11 @@ def _view(queue: Queue) -> Json:
     }
 
 
-@shared("subscriptions rows")
-async def _rows(call: Call, question: list[Any]) -> list[Json | None]:
-    return await describe_led(call, question, _view)
+_rows = QueueRows("subscriptions rows", lambda _, queue: _view(queue))
 
 
 def _named_subscription(call: Call) -> Queue:
-    queue = named_queue(call)
+    queue = call.queue()
     if not queue.is_subscription():
         raise not_found(f"{queue.describe()} is not a subscription")
     return queue
@@ -59,15 +47,12 @@ def _named_subscription(call: Call) -> Queue:
 @routes.get("subscriptions", "subscriptions/{vhost}")
 async def list_subscriptions(call: Call) -> Response:
     found = await paced(visible_queues(call), lambda queue: queue.is_subscription() and queue)
-    return await listing(
-        call, filter(None, found), _view, elsewhere=partial(from_leaders, call, _rows)
-    )
+    return await _rows.listing(call, filter(None, found))
 
 
 @routes.get("subscriptions/{vhost}/{queue}")
 async def get_subscription(call: Call) -> Json:
-    queue = _named_subscription(call)
-    return (await from_leaders(call, _rows, [queue], [])).get(queue) or _view(queue)
+    return await _rows.one(call, _named_subscription(call))
 
 
 @routes.delete("subscriptions/{vhost}/{queue}")

@@ -8,11 +8,10 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from amqp_server.broker.inspect.tap import Sighting, Tap
-from amqp_server.management.api.call import MANAGEMENT, Call, Routes
+from amqp_server.management.api.call import Call, Role, Routes
 from amqp_server.management.api.errors import Refusal, from_amqp
 from amqp_server.management.api.peers import ask_others, shared
 from amqp_server.management.api.responses import encode, paced
-from amqp_server.management.api.routes.exchanges import named_exchange
 from amqp_server.management.api.routes.peek import LONGEST_CHARACTER_BYTES, preview, truncation
 from amqp_server.management.definitions.fields import Json
 from amqp_server.runtime.scheduler import Timer
@@ -54,7 +53,7 @@ async def _news(tap: Tap, max_bytes: int) -> str:
 def _new_tap(call: Call) -> Tap:
     pattern = call.query.short("pattern", "#").encode()
     keep_bytes = truncation(call, _MAX_BODY_BYTES) + LONGEST_CHARACTER_BYTES
-    tap = Tap(call.session(), named_exchange(call), pattern, keep_bytes)
+    tap = Tap(call.session(), call.exchange(), pattern, keep_bytes)
     tap.check()
     return tap
 
@@ -88,7 +87,7 @@ async def _events(call: Call, tap: Tap) -> AsyncIterator[str]:
         await trio.sleep(_PAUSE_S)
         try:
             tap.check()
-            if not MANAGEMENT.includes(call.user):
+            if not Role.MANAGEMENT.includes(call.user):
                 raise access_refused(f"user '{call.user.name}' may no longer use the HTTP API")
         except AmqpError as error:
             refusal = from_amqp(error)

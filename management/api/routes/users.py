@@ -4,13 +4,13 @@ import trio
 from starlette.responses import Response
 
 from amqp_server.broker.auth.users import USER_LIMITS, User
-from amqp_server.management.api.call import ADMINISTRATOR, MANAGEMENT, Call, Routes, find, stored
+from amqp_server.management.api.call import Call, Role, Routes, find, stored
 from amqp_server.management.api.responses import in_order, listing
 from amqp_server.management.definitions.export import user_json
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import hash_plain_password, read_limits, read_password
 
-routes = Routes(ADMINISTRATOR)
+routes = Routes(Role.ADMINISTRATOR)
 
 _hashing = trio.CapacityLimiter(1)  # each hash takes a core and 8 MiB
 
@@ -19,7 +19,7 @@ def _user(call: Call) -> User:
     return find(call.broker.users.by_name, call.path["user"])
 
 
-@routes.get("whoami", role=MANAGEMENT)
+@routes.get("whoami", role=Role.MANAGEMENT)
 def whoami(call: Call) -> Json:
     return {"name": call.user.name, "tags": call.user.tags, "is_internal_user": True}
 

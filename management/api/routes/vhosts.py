@@ -6,10 +6,10 @@ from starlette.responses import Response
 
 from amqp_server.broker.auth.users import FULL_ACCESS, VHOST_LIMITS
 from amqp_server.broker.vhost import VirtualHost
-from amqp_server.management.api.call import ADMINISTRATOR, Call, Routes, stored
-from amqp_server.management.api.peers import cluster_of, gather, shared, summed
+from amqp_server.management.api.call import Call, Role, Routes, stored
+from amqp_server.management.api.peers import gather, shared, summed
 from amqp_server.management.api.responses import listing, paced
-from amqp_server.management.api.views import node_name, statistics
+from amqp_server.management.api.views import running_nodes, statistics
 from amqp_server.management.definitions.export import parameters_json, vhost_json
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import read_limits, read_vhost
@@ -25,8 +25,7 @@ async def _figures(call: Call, _: None) -> Json:
 
 
 async def _describer(call: Call) -> Callable[[VirtualHost], Json]:
-    figures, cluster = summed(await gather(call, _figures)), cluster_of(call)
-    nodes = {node_name(call.node): True} if cluster is None else cluster.members.running()
+    figures, nodes = summed(await gather(call, _figures)), running_nodes(call)
     states = {name: "running" if is_running else "nodedown" for name, is_running in nodes.items()}
     state = {"tracing": False, "cluster_state": states}
     return lambda vhost: vhost_json(vhost) | state | figures.get(vhost.name, {})
@@ -42,7 +41,7 @@ async def get_vhost(call: Call) -> Json:
     return (await _describer(call))(call.vhost())
 
 
-@routes.put("vhosts/{vhost}", role=ADMINISTRATOR)
+@routes.put("vhosts/{vhost}", role=Role.ADMINISTRATOR)
 def put_vhost(call: Call) -> Response:
     """Create or update a virtual host. Its creator gets full permissions in it."""
     settings = read_vhost(call.body(name=call.path["vhost"]), call.broker)
@@ -53,7 +52,7 @@ def put_vhost(call: Call) -> Response:
     return stored(existed)
 
 
-@routes.delete("vhosts/{vhost}", role=ADMINISTRATOR)
+@routes.delete("vhosts/{vhost}", role=Role.ADMINISTRATOR)
 def delete_vhost(call: Call) -> None:
     call.broker.delete_vhost(call.vhost())
 
@@ -63,20 +62,20 @@ def list_limits(call: Call) -> list[Json]:
     return [{"vhost": vhost.name, "value": vhost.limits} for vhost in call.vhosts() if vhost.limits]
 
 
-@routes.put("vhost-limits/{vhost}/{limit}", role=ADMINISTRATOR)
+@routes.put("vhost-limits/{vhost}/{limit}", role=Role.ADMINISTRATOR)
 def put_limit(call: Call) -> None:
     vhost, limit = call.vhost(), {call.path["limit"]: call.body().number("value")}
     vhost.limits = vhost.limits | read_limits(limit, VHOST_LIMITS)
     vhost.save()
 
 
-@routes.delete("vhost-limits/{vhost}/{limit}", role=ADMINISTRATOR)
+@routes.delete("vhost-limits/{vhost}/{limit}", role=Role.ADMINISTRATOR)
 def delete_limit(call: Call) -> None:
     vhost = call.vhost()
     vhost.limits = {name: n for name, n in vhost.limits.items() if name != call.path["limit"]}
     vhost.save()
 
 
-@routes.get("parameters", role=ADMINISTRATOR)
+@routes.get("parameters", role=Role.ADMINISTRATOR)
 def list_parameters(call: Call) -> list[Json]:
     return parameters_json(call.vhosts())

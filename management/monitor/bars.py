@@ -3,18 +3,9 @@
 from rich.text import Text
 
 from amqp_server.management.monitor import words
+from amqp_server.management.monitor.palette import ACCENT, BAD, GOOD, QUIET, SELECTED, WARNING
 from amqp_server.management.monitor.state import Mode, State
-from amqp_server.management.monitor.widgets import (
-    ACCENT,
-    BAD,
-    GOOD,
-    QUIET,
-    SELECTED,
-    WARNING,
-    colour_of,
-    line,
-    spread,
-)
+from amqp_server.management.monitor.widgets import line, spread
 from amqp_server.management.text import printable
 
 
@@ -28,7 +19,7 @@ def heading(state: State, width: int) -> Text:
         return spread(brand, line(("○ reconnecting ", f"bold {WARNING}")), width)
     status = line(("● live ", GOOD))
     if troubles := picture.troubles:
-        alert = f"▲ {words.plural(len(troubles), 'problem')}  ", f"bold {colour_of(troubles[0])}"
+        alert = f"▲ {words.plural(len(troubles), 'problem')}  ", f"bold {troubles[0].colour}"
         status = line(alert, status)
     if state.view.columns and width >= 100:
         rates = (words.rate(overview.rate(event)) for event in ("publish", "deliver_get"))

@@ -1,6 +1,5 @@
 """Draw the whole screen from the state: heading, tabs, the view, and the keys that apply."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rich import box
@@ -14,20 +13,12 @@ from rich.text import Text
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.bars import footer, heading, tabs
 from amqp_server.management.monitor.keys import HELP
+from amqp_server.management.monitor.palette import ACCENT, BAD, QUIET, SELECTED
 from amqp_server.management.monitor.state import Detail, Listing, Mode, State
 from amqp_server.management.monitor.table import Grid
 from amqp_server.management.monitor.views.base import tree_lines
 from amqp_server.management.monitor.views.overview import dashboard
-from amqp_server.management.monitor.widgets import (
-    ACCENT,
-    BAD,
-    QUIET,
-    SELECTED,
-    facts,
-    fit,
-    headline,
-    line,
-)
+from amqp_server.management.monitor.widgets import Sections, facts, fit, headline, line
 from amqp_server.management.text import printable
 
 Lines = list[list[Segment]]
@@ -66,7 +57,7 @@ class Frame:
         yield footer(state, width)
 
 
-def _list(state: State, width: int) -> Iterator[RenderableType]:
+def _list(state: State, width: int) -> Sections:
     listing = state.listing
     grid = Grid(state.view.columns, listing.nearby, state.picture, width - 2, listing.sort)
     yield line(" ", grid.header(listing.sort, listing.descending))
@@ -97,8 +88,7 @@ def _why_empty(listing: Listing) -> Text:
 def _trouble_line(state: State) -> Text:
     """The selected queue's trouble, or else the worst there is."""
     row, picture = state.listing.selected, state.picture
-    own = picture.troubles_of(row.raw("vhost"), row.raw("queue") or row.raw("name")) if row else []
-    troubles = own or picture.troubles
+    troubles = (picture.troubles_of(row) if row else []) or picture.troubles
     return line(" ", headline(troubles[0])) if troubles else line()
 
 

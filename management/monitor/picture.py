@@ -24,8 +24,10 @@ class Picture:
     def is_cluster(self) -> bool:
         return len(self.vitals.nodes) > 1 or self.vitals.overview.raw("cluster") is not None
 
-    def troubles_of(self, vhost: str, queue: str) -> list[Trouble]:
-        return [trouble for trouble in self._queue_trouble if trouble.queue == (vhost, queue)]
+    def troubles_of(self, row: Record) -> list[Trouble]:
+        """Those of a queue, or of a subscription's queue."""
+        address = row.raw("vhost"), row.raw("queue") or row.raw("name")
+        return [trouble for trouble in self._queue_trouble if trouble.queue == address]
 
     def see_vitals(self, vitals: Vitals) -> None:
         self.vitals = vitals

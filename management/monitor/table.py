@@ -8,8 +8,9 @@ from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import Record, rate_path
+from amqp_server.management.monitor.palette import ACCENT, QUIET
 from amqp_server.management.monitor.picture import Picture
-from amqp_server.management.monitor.widgets import ACCENT, QUIET, fit, line
+from amqp_server.management.monitor.widgets import fit, line
 
 Cell = Callable[[Record, Picture], str | Text]
 _WIDEST_GAP = 24
@@ -60,12 +61,6 @@ def number_column(
 
 def rate_column(title: str, event: str, spare: int = 0) -> Column:
     return number_column(title, rate_path(event), spare, words.rate, width=6)
-
-
-def name_cell(name: str, record: Record) -> Text:
-    """The name, followed by its vhost unless that is the default one."""
-    vhost = record.text("vhost")
-    return line(name, ("" if vhost in ("", "/") else f" in {vhost}", QUIET))
 
 
 class Grid:

@@ -11,6 +11,7 @@ from typing import Any
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import Record, Suspects, Vitals
+from amqp_server.management.monitor.palette import BAD, WARNING
 from amqp_server.management.text import printable
 
 TREND_S = 30
@@ -36,6 +37,10 @@ class Trouble:
     tag: str = ""
     severe: bool = False
     queue: tuple[str, str] | None = None
+
+    @property
+    def colour(self) -> str:
+        return BAD if self.severe else WARNING
 
 
 class Detector:
@@ -107,10 +112,8 @@ def _lacking(queue: Record) -> Iterator[Trouble]:
             advice = "Start all nodes, and promote the one whose copy is the most recent."
         yield _about(queue, "down", f"is down: {queue.text('reason')}", advice, severe=True)
     elif queue.raw("state") == "minority":
-        sentence, advice = (
-            f"can't confirm: {queue.text('reason')}",
-            "Start the nodes that are down.",
-        )
+        sentence = f"can't confirm: {queue.text('reason')}"
+        advice = "Start the nodes that are down."
         yield _about(queue, "no quorum", sentence, advice, severe=True)
     elif missing := queue.number("copies_missing"):
         wanted = queue.number("copies_wanted")

@@ -1,6 +1,6 @@
 """What a view provides. Views hold no state; their `fetch` methods run in a feed's thread."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rich.console import Group, RenderableType
@@ -9,10 +9,11 @@ from rich.text import Text
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Query, Record, RowPage
+from amqp_server.management.monitor.palette import QUIET
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import PAGE_SIZE, arrange, fetch_page
 from amqp_server.management.monitor.table import Column
-from amqp_server.management.monitor.widgets import QUIET, card, line
+from amqp_server.management.monitor.widgets import Sections, card, line
 
 BRANCHES_IN_LIST = 4
 BRANCHES_IN_DETAIL = 200
@@ -96,7 +97,7 @@ class View:
     def fetch_detail(self, api: ApiClient, record: Record) -> Record:
         return Record(api.get(self.path(record))) if self.path_fields else record
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterable[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         """The sections about one object, of which `history` has at least one reading."""
         raise NotImplementedError
 

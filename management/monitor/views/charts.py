@@ -1,13 +1,16 @@
 """The cards with a figure and its recent past, for the broker or for one queue."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
 from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, rate_path
-from amqp_server.management.monitor.widgets import QUIET, Sparkline, beside, card, line
+from amqp_server.management.monitor.palette import QUIET
+from amqp_server.management.monitor.widgets import card, line
 
 RATES = (
     ("Publish", "publish", "cyan"),
@@ -16,6 +19,33 @@ RATES = (
     ("Confirm", "confirm", "magenta"),
 )
 CARD_CHROME = 3
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+
+
+@dataclass
+class Sparkline:
+    """The latest values, as many as fit, on a scale from zero to their peak."""
+
+    values: Sequence[float]
+    colour: str
+    height: int = 1
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        shown = self.values[-options.max_width :]
+        peak = max(shown, default=0) or 1
+        eighths = [max(1, round(value / peak * self.height * 8)) for value in shown]
+        for row in reversed(range(self.height)):
+            bars = "".join(_BLOCKS[min(8, max(0, level - row * 8))] for level in eighths)
+            unknown = (" " if row else "▁") * (options.max_width - len(shown))
+            yield line((unknown, QUIET), (bars, self.colour))
+
+
+def beside(*parts: RenderableType) -> Table:
+    grid = Table.grid(expand=True)
+    for _ in parts:
+        grid.add_column(ratio=1)
+    grid.add_row(*parts)
+    return grid
 
 
 def chart(

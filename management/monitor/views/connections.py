@@ -1,18 +1,16 @@
 """Connections, each with its channels and their consumers as a tree."""
 
-from collections.abc import Iterator
-
-from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import ACCENT, GOOD, QUIET, WARNING
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import is_full, optional
-from amqp_server.management.monitor.table import Column, name_cell, number_column, text_column
+from amqp_server.management.monitor.table import Column, number_column, text_column
 from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_card
-from amqp_server.management.monitor.widgets import ACCENT, GOOD, QUIET, WARNING, card, facts, line
+from amqp_server.management.monitor.widgets import Sections, card, facts, line, name_cell
 
 _GIVEN_NAME = "client_properties.connection_name"
 _RATES = (("publish", "publish"), ("deliver", "deliver_get"), ("ack", "ack"))
@@ -97,7 +95,7 @@ class Connections(TreeView):
         shown = [_channel(channel) for channel in record.records("channel_details")]
         return shown + more(record.number("hidden"), "channel")
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         connection = history[-1]
         client = (connection.text(f"client_properties.{key}") for key in ("product", "version"))
         traffic = (words.size(connection.number(counter)) for counter in ("recv_oct", "send_oct"))

@@ -1,18 +1,16 @@
 """Exchanges, each with its bindings as a tree."""
 
-from collections.abc import Iterator
-
-from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import ACCENT, QUIET
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import optional
-from amqp_server.management.monitor.table import Column, name_cell, rate_column, text_column
+from amqp_server.management.monitor.table import Column, rate_column, text_column
 from amqp_server.management.monitor.views.base import Action, Branch, TreeView, more, tree_card
-from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, facts, line
+from amqp_server.management.monitor.widgets import Sections, card, facts, line, name_cell
 
 
 def binding_key(binding: Record) -> Text:
@@ -66,7 +64,7 @@ class Exchanges(TreeView):
         shown = [_branch(binding, key_width) for binding in bindings]
         return shown + more(record.number("hidden"), "binding")
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         exchange = history[-1]
         rates = (words.rate(exchange.rate(event)) for event in ("publish_in", "publish_out"))
         pairs = [

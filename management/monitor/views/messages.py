@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import Record
+from amqp_server.management.monitor.palette import ACCENT, QUIET
 from amqp_server.management.monitor.queries import optional
-from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, line
+from amqp_server.management.monitor.widgets import Sections, card, line
 from amqp_server.management.payloads import payload_lines
 
 _COUNTS = {
@@ -46,7 +47,7 @@ def _lines(message: Record) -> Iterator[Text]:
         yield line(("  …", QUIET))
 
 
-def message_cards(queue: Record) -> Iterator[RenderableType]:
+def message_cards(queue: Record) -> Sections:
     for state in _COUNTS:
         if messages := queue.records(f"peeked_{state}.messages"):
             note = f"first {len(messages)} of {queue.number(f'peeked_{state}.total'):,}"

@@ -1,28 +1,18 @@
 """Nodes and their resources."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import BAD, GOOD, QUIET, WARNING
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.table import Column, number_column, text_column
 from amqp_server.management.monitor.views.base import View
 from amqp_server.management.monitor.views.charts import chart
-from amqp_server.management.monitor.widgets import (
-    BAD,
-    GOOD,
-    QUIET,
-    WARNING,
-    card,
-    facts,
-    fit,
-    gauge,
-    line,
-)
+from amqp_server.management.monitor.widgets import Sections, card, facts, fit, gauge, line
 
 _FIGURE_WIDTH = 20
 
@@ -94,7 +84,7 @@ class Nodes(View):
         Column("SYNC", 8, lambda node, _: _sync(node), "sync_ms", 2, numeric=True),
     )
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         node = history[-1]
         pairs: list[tuple[str, str | Text]] = [
             ("State", state_of(node, picture)),

@@ -1,29 +1,19 @@
 """The first screen: traffic, backlog, resources and trouble, then whatever else has room."""
 
-from collections.abc import Iterator
-
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import GOOD, QUIET
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.table import tabulate
 from amqp_server.management.monitor.views.base import View
-from amqp_server.management.monitor.views.charts import backlog_chart, rate_charts
+from amqp_server.management.monitor.views.charts import backlog_chart, beside, rate_charts
 from amqp_server.management.monitor.views.nodes import resources, state_of
 from amqp_server.management.monitor.views.queues import Queues
 from amqp_server.management.monitor.views.unroutable import Unroutable
-from amqp_server.management.monitor.widgets import (
-    GOOD,
-    QUIET,
-    beside,
-    card,
-    colour_of,
-    explained,
-    headline,
-    line,
-)
+from amqp_server.management.monitor.widgets import Sections, card, explained, headline, line
 
 _ALL_WELL = line(("✔ ", GOOD), "No alarms, and no trouble seen")
 _TABLE_CHROME = 3
@@ -36,11 +26,11 @@ class Overview(View):
     def name(self, record: Record) -> str:
         return "Trouble"
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         yield card("Trouble", explained(picture.troubles) if picture.troubles else _ALL_WELL)
 
 
-def dashboard(picture: Picture, width: int, height: int) -> Iterator[RenderableType]:
+def dashboard(picture: Picture, width: int, height: int) -> Sections:
     chart_height = max(4, min(9, height // 5 + 1))
     middle_height = max(5, chart_height - 1)
     yield rate_charts(picture.history, width, chart_height)
@@ -84,7 +74,7 @@ def _trouble(picture: Picture, height: int) -> RenderableType:
     shown = troubles[: height - 2]
     hidden = len(troubles) - len(shown)
     note = f"{hidden} more: enter" if hidden else "enter for advice"
-    return card("Trouble", Group(*map(headline, shown)), height, colour_of(shown[0]), note)
+    return card("Trouble", Group(*map(headline, shown)), height, shown[0].colour, note)
 
 
 def _rank(queue: Record) -> tuple[float, bool, str]:
@@ -92,7 +82,7 @@ def _rank(queue: Record) -> tuple[float, bool, str]:
     return -queue.number("messages_ready"), not queue.rate("publish"), queue.text("name")
 
 
-def _tables(picture: Picture, width: int, room: int) -> Iterator[RenderableType]:
+def _tables(picture: Picture, width: int, room: int) -> Sections:
     unroutable = picture.vitals.unroutable[: max(0, min(5, (room - 8) // 2))]
     lower_height = len(unroutable) + _TABLE_CHROME if unroutable else 0
     if (rows := room - lower_height - _TABLE_CHROME) > 0:

@@ -1,16 +1,14 @@
 """Policies, and the queues that each one governs."""
 
-from collections.abc import Iterator
-
-from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient, api_path
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import ACCENT, QUIET
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import fetch_all
-from amqp_server.management.monitor.table import Column, name_cell, number_column, text_column
+from amqp_server.management.monitor.table import Column, number_column, text_column
 from amqp_server.management.monitor.views.base import (
     BRANCHES_IN_DETAIL,
     Action,
@@ -19,7 +17,7 @@ from amqp_server.management.monitor.views.base import (
     more,
     tree_card,
 )
-from amqp_server.management.monitor.widgets import ACCENT, QUIET, card, facts, line
+from amqp_server.management.monitor.widgets import Sections, card, facts, line, name_cell
 
 
 class Policies(View):
@@ -45,7 +43,7 @@ class Policies(View):
             ]
         return policy
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         policy = history[-1]
         pairs = [
             ("Pattern", policy.text("pattern")),

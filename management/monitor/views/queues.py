@@ -1,53 +1,35 @@
 """Queues, and everything about one of them."""
 
-from collections.abc import Iterator
-
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from amqp_server.management.client import ApiClient
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record, drain_time_s
+from amqp_server.management.monitor.palette import BAD, GOOD, QUIET, WARNING
 from amqp_server.management.monitor.picture import Picture
 from amqp_server.management.monitor.queries import QUEUE_FIELDS, optional
-from amqp_server.management.monitor.table import (
-    Column,
-    name_cell,
-    number_column,
-    rate_column,
-    text_column,
-)
+from amqp_server.management.monitor.table import Column, number_column, rate_column, text_column
 from amqp_server.management.monitor.views.base import BRANCHES_IN_DETAIL, Action, View
-from amqp_server.management.monitor.views.charts import backlog_chart, rate_charts
+from amqp_server.management.monitor.views.charts import backlog_chart, beside, rate_charts
 from amqp_server.management.monitor.views.connections import consumer_load
 from amqp_server.management.monitor.views.exchanges import binding_key
 from amqp_server.management.monitor.views.messages import fetch_messages, message_cards
-from amqp_server.management.monitor.widgets import (
-    BAD,
-    GOOD,
-    QUIET,
-    WARNING,
-    beside,
-    card,
-    colour_of,
-    explained,
-    facts,
-    line,
-)
+from amqp_server.management.monitor.widgets import Sections, card, explained, facts, line, name_cell
 from amqp_server.management.text import printable
 
 _NOTHING = Text("-", QUIET)
 
 
 def _name(queue: Record, picture: Picture) -> Text:
-    troubles = picture.troubles_of(queue.raw("vhost"), queue.raw("name"))
-    mark = ("▲ ", colour_of(troubles[0])) if troubles else ""
+    troubles = picture.troubles_of(queue)
+    mark = ("▲ ", troubles[0].colour) if troubles else ""
     return line(mark, name_cell(queue.text("name"), queue))
 
 
 def _trouble(queue: Record, picture: Picture) -> Text:
-    troubles = picture.troubles_of(queue.raw("vhost"), queue.raw("name"))
-    return Text(troubles[0].tag, colour_of(troubles[0])) if troubles else Text()
+    troubles = picture.troubles_of(queue)
+    return Text(troubles[0].tag, troubles[0].colour) if troubles else Text()
 
 
 def _oldest(queue: Record, _: Picture) -> str | Text:
@@ -121,10 +103,10 @@ class Queues(View):
         fetch_messages(api, self.path(record), queue)
         return queue
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         queue = history[-1]
-        if troubles := picture.troubles_of(queue.raw("vhost"), queue.raw("name")):
-            yield card("Trouble", explained(troubles), colour=colour_of(troubles[0]))
+        if troubles := picture.troubles_of(queue):
+            yield card("Trouble", explained(troubles), colour=troubles[0].colour)
         yield rate_charts(history, width, 5, number=3)
         yield beside(backlog_chart(history, "", 6), card("Waiting", _waiting(queue, picture), 6))
         yield card("Settings", _settings(queue))

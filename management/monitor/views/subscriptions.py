@@ -1,17 +1,15 @@
 """Durable subscriptions: whether each is active, and how many messages wait for it."""
 
-from collections.abc import Iterator
-
-from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import ACCENT, GOOD, QUIET, WARNING
 from amqp_server.management.monitor.picture import Picture
-from amqp_server.management.monitor.table import Column, name_cell, number_column, text_column
+from amqp_server.management.monitor.table import Column, number_column, text_column
 from amqp_server.management.monitor.views.base import Action, View
 from amqp_server.management.monitor.views.charts import chart
-from amqp_server.management.monitor.widgets import ACCENT, GOOD, QUIET, WARNING, card, facts, line
+from amqp_server.management.monitor.widgets import Sections, card, facts, line, name_cell
 
 
 def _client(subscription: Record, _: Picture) -> str | Text:
@@ -57,7 +55,7 @@ class Subscriptions(View):
     def name(self, record: Record) -> str:
         return record.label("queue")
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         subscription = history[-1]
         since = f" for {_since(subscription, picture)}, since "
         since += words.moment(subscription.number("since_ms"))

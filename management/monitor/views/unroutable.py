@@ -1,16 +1,14 @@
 """The latest publishes that reached no queue, and who sent them."""
 
-from collections.abc import Iterator
-
-from rich.console import RenderableType
 from rich.text import Text
 
 from amqp_server.management.monitor import words
 from amqp_server.management.monitor.model import History, Record
+from amqp_server.management.monitor.palette import ACCENT, WARNING
 from amqp_server.management.monitor.picture import Picture
-from amqp_server.management.monitor.table import Column, name_cell, text_column
+from amqp_server.management.monitor.table import Column, text_column
 from amqp_server.management.monitor.views.base import View
-from amqp_server.management.monitor.widgets import ACCENT, WARNING, card, facts
+from amqp_server.management.monitor.widgets import Sections, card, facts, name_cell
 
 
 def _age(publish: Record, picture: Picture) -> str:
@@ -46,7 +44,7 @@ class Unroutable(View):
     def name(self, record: Record) -> str:
         return record.text("routing_key")
 
-    def detail(self, history: History, picture: Picture, width: int) -> Iterator[RenderableType]:
+    def detail(self, history: History, picture: Picture, width: int) -> Sections:
         publish = history[-1]
         pairs: list[tuple[str, str | Text]] = [
             ("Time", words.moment(publish.number("time_ms"))),

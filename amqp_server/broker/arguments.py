@@ -80,11 +80,7 @@ ARGUMENTS = {
 LIMITS = {"x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes", "x-delivery-limit"}
 
 # RabbitMQ acts on these, so ignoring them would mislead.
-_UNSUPPORTED = {
-    "x-max-age": "stream queues are not supported",
-    "x-stream-": "stream queues are not supported",
-    "x-initial-cluster-size": "stream queues are not supported",
-}
+_STREAM_PREFIXES = ("x-max-age", "x-stream-", "x-initial-cluster-size")
 
 _CONSUMER_ARGUMENTS = {"x-priority": whole_number(-_MAX_COUNT - 1)}
 
@@ -95,16 +91,15 @@ def refuse_argument(name: str, subject: str, problem: str | None) -> None:
 
 
 def _unsupported(name: str) -> str | None:
-    return next((why for start, why in _UNSUPPORTED.items() if name.startswith(start)), None)
+    return "stream queues are not supported" if name.startswith(_STREAM_PREFIXES) else None
 
 
 def check_values(values: dict[str, object], subject: str) -> None:
     """Refuse what no queue could be declared with."""
     for name, value in values.items():
         known = ARGUMENTS.get(name)
-        refuse_argument(
-            name, subject, known.check(value) if known and known.is_checked else _unsupported(name)
-        )
+        problem = known.check(value) if known and known.is_checked else _unsupported(name)
+        refuse_argument(name, subject, problem)
     if "x-dead-letter-routing-key" in values and "x-dead-letter-exchange" not in values:
         refuse_argument("x-dead-letter-routing-key", subject, "routing_key_but_no_dlx_defined")
 

@@ -23,9 +23,8 @@ def check_same_exchange(new: ExchangeDefinition, current: ExchangeDefinition) ->
     for field in "type", "durable", "auto_delete", "internal":
         check_equivalent(subject, field, getattr(new, field), getattr(current, field))
     name = "alternate-exchange"
-    check_equivalent(
-        subject, name, new.arguments.values.get(name), current.arguments.values.get(name)
-    )
+    received, present = new.arguments.values, current.arguments.values
+    check_equivalent(subject, name, received.get(name), present.get(name))
 
 
 def _transient_property(queue: QueueDefinition, exclusive: bool) -> str | None:

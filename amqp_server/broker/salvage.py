@@ -111,8 +111,7 @@ def _adopt(broker: Broker, backlog: Backlog) -> str:
     name = f"recovered-{backlog.id}"
     if backlog.due_ms != NEVER:
         backlog = _without_due_times(broker.store, backlog)
-    queue = open_queue(
-        vhost, QueueDefinition(vhost.name, name, DEFAULT_TYPE), QueueStorage(None, backlog.id)
-    )
+    definition = QueueDefinition(vhost.name, name, DEFAULT_TYPE)
+    queue = open_queue(vhost, definition, QueueStorage(None, backlog.id))
     vhost.add_queue(queue)
     return f"put {backlog.ready} messages, whose queue was lost, in {queue.describe()}"

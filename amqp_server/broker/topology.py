@@ -8,17 +8,11 @@ from __future__ import annotations
 
 import secrets
 
+from amqp_server.broker import declaring
 from amqp_server.broker.auth.users import is_at_limit
-from amqp_server.broker.declaring import (
-    RESERVED_PREFIX,
-    check_new_queue,
-    check_same_exchange,
-    check_same_queue,
-    with_final_type,
-)
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.destination import Binding, Destination
+from amqp_server.broker.routing.destination import Binding
 from amqp_server.broker.routing.exchange import make_router
 from amqp_server.broker.session import Session, locked
 from amqp_server.wire.errors import access_refused, precondition_failed
@@ -34,7 +28,7 @@ def random_name(prefix: str) -> str:
 
 
 def _refuse_reserved(kind: str, name: str) -> None:
-    if name.startswith(RESERVED_PREFIX):
+    if name.startswith(declaring.RESERVED_PREFIX):
         raise access_refused(f"{kind} name '{name}' contains reserved prefix 'amq.*'")
 
 
@@ -66,7 +60,7 @@ def declare_exchange(
     refuse_default_exchange(name)
     session.access.require("configure", "exchange", name)
     if name in vhost.exchanges:
-        check_same_exchange(new, vhost.exchanges[name].definition)
+        declaring.check_same_exchange(new, vhost.exchanges[name].definition)
         return
     _refuse_reserved("exchange", name)
     _require_forwarding(session, "exchange", name, arguments.values.get("alternate-exchange"))
@@ -77,7 +71,7 @@ def declare_exchange(
 def delete_exchange(session: Session, name: str, if_unused: bool) -> None:
     name, vhost = clean_name(name), session.vhost
     refuse_default_exchange(name)
-    if name.startswith(RESERVED_PREFIX):
+    if name.startswith(declaring.RESERVED_PREFIX):
         raise access_refused(f"deletion of system {vhost.describe('exchange', name)} not allowed")
     session.access.require("configure", "exchange", name)
     exchange = vhost.exchanges.get(name)
@@ -96,17 +90,17 @@ def declare_queue(
     name = name or random_name("amq.gen-")
     session.access.require("configure", "queue", name)
     shape = vhost.default_queue_type, durable and not exclusive, auto_delete, arguments
-    new = with_final_type(QueueDefinition(vhost.name, name, *shape, session.user.name))
+    new = declaring.with_final_type(QueueDefinition(vhost.name, name, *shape, session.user.name))
     owner = session if exclusive else None
 
     queue = vhost.queues.get(name)
     if queue is not None:
         if queue.owner is not owner:
             raise locked(queue)
-        check_same_queue(new, queue.definition)
+        declaring.check_same_queue(new, queue.definition)
         return queue
 
-    check_new_queue(new, exclusive)
+    declaring.check_new_queue(new, exclusive)
     _require_forwarding(session, "queue", name, arguments.values.get("x-dead-letter-exchange"))
     _check_queue_limits(session, name)
     session.admit("queue", name, arguments)
@@ -171,9 +165,7 @@ def unbind(
     source, name, vhost = clean_name(source), clean_name(name), session.vhost
     require_binding_rights(session, source, kind, name, routing_key)
     exchange = vhost.exchanges.get(source)
-    destination: Destination | None = (vhost.queues if kind == "queue" else vhost.exchanges).get(
-        name
-    )
+    destination = vhost.queues.get(name) if kind == "queue" else vhost.exchanges.get(name)
     if exchange is None or destination is None:
         return
     binding = Binding(exchange, destination, routing_key, arguments)

@@ -4,7 +4,7 @@ import logging
 import secrets
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -76,12 +76,9 @@ def _peek(disk: Disk) -> Store | None:
 
 async def _look_for_first_release(options: ClusterOptions) -> None:
     """If etcd can't be reached, `admit` looks again."""
-    etcd = Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)
-    try:
+    async with aclosing(Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)) as etcd:
         with suppress(EtcdError):
             await _refuse_beside_first_release(etcd)
-    finally:
-        await etcd.close()
 
 
 async def _refuse_beside_first_release(etcd: Etcd) -> None:
@@ -106,7 +103,7 @@ async def _read_definitions(options: ClusterOptions) -> dict[bytes, bytes]:
     etcd = Etcd(options.etcd_urls, options.etcd_prefix, options.etcd_tls)
     view = EtcdView(etcd)
     await patiently(view.load)
-    await etcd.close()
+    await etcd.aclose()
     return read_definitions(etcd, view.folder("definitions"))
 
 

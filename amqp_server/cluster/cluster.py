@@ -30,7 +30,7 @@ from amqp_server.cluster.membership.failure_detector import FailureDetector
 from amqp_server.cluster.membership.members import Membership
 from amqp_server.cluster.membership.rollback_guard import RollbackGuard
 from amqp_server.cluster.options import ClusterOptions
-from amqp_server.cluster.placement import HUNG, Member
+from amqp_server.cluster.placement import Member
 from amqp_server.cluster.queues.other_nodes import ClusterNodes
 from amqp_server.cluster.queues.review import review
 from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
@@ -39,7 +39,7 @@ from amqp_server.cluster.recovery.rebuild import Rebuild
 from amqp_server.cluster.replication.proposals import Proposals
 from amqp_server.runtime.future import Future
 from amqp_server.runtime.halt import describe_bug
-from amqp_server.runtime.scheduler import Callback, Timer
+from amqp_server.runtime.scheduler import Timer
 from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
 
 if TYPE_CHECKING:
@@ -89,7 +89,6 @@ class Cluster:
         broker.make_queue = self.roles.new_queue
         self.cleanup = Cleanup(self)
         self.maintenance = Maintenance(self)
-        self.telling = Callback(self.freshness.tell_all)
         self._ticker = Timer(broker.scheduler, self._tick, real_time=True)
         self._nursery: trio.Nursery | None = None
         self._dialling: set[str] = set()
@@ -194,10 +193,8 @@ class Cluster:
         if health.state != members.me.disk_state:
             members.me = members.me._replace(disk_state=health.state)
             self.roles.review_all()
-        may_be_stuck = health.state == HUNG and self.peers.linked
-        health.close_stuck(
-            [link.connection for link in self.node.links.all] if may_be_stuck else []
-        )
+        may_be_stuck = self.node.links.all if health.is_hung() and self.peers.linked else {}
+        health.close_stuck([link.connection for link in may_be_stuck])
 
     def stop(self) -> None:
         self._ticker.cancel()

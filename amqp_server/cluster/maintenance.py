@@ -130,9 +130,8 @@ class Maintenance:
             lack = "what its leader has confirmed alone"
         else:
             lack = "what was confirmed after this copy fell behind"
-        others = sorted(
-            map(members.name_of, (placement.in_sync.keys() - {disk}) & members.known.keys())
-        )
+        holders = (placement.in_sync.keys() - {disk}) & members.known.keys()
+        others = sorted(map(members.name_of, holders))
         return f"{lack}; it comes back if {' or '.join(others)} does" if others else lack
 
     async def promote(self) -> list[ClusterQueue]:
@@ -171,11 +170,8 @@ class Maintenance:
             cluster.rebuild.disk_to_forget(name)
             return Orphans([], [])
         staying = self._members.known.keys() - {self._disk_to_forget(name)}
-        queues = [
-            queue
-            for queue in self._roles.queues.values()
-            if not staying & queue.placement.in_sync.keys()
-        ]
+        everything = self._roles.queues.values()
+        queues = [queue for queue in everything if staying.isdisjoint(queue.placement.in_sync)]
         ids = [queue.id for queue in queues]
         held, unheard = set(await self._copies_here(ids)), staying - {cluster.disk}
         for peer in list(cluster.peers.linked.values()):
@@ -198,9 +194,8 @@ class Maintenance:
                 await cluster.rebuild.forget(name)
                 return Orphans([], [])
             disk = self._disk_to_forget(name)
-            is_away, revision = await etcd.transact(
-                [etcd.is_at(f"live/{disk}", 0)], *self._members.removal(disk)
-            )
+            removal = self._members.removal(disk)
+            is_away, revision = await etcd.transact([etcd.is_at(f"live/{disk}", 0)], *removal)
         if not is_away:
             raise precondition_failed(f"node '{name}' is running")
         await cluster.view.reach(revision)

@@ -158,9 +158,8 @@ class ClusterNode(Node):
         }
         self.broker.store.define(CLUSTER_KEY, identity)
         if not (self._identity.get("has_joined") and standalone_import.is_empty()):
-            await self.act(
-                standalone_import.forget if has_joined else standalone_import.keep_backlogs
-            )
+            step = standalone_import.forget if has_joined else standalone_import.keep_backlogs
+            await self.act(step)
 
     def _bring(self, standalone_import: StandaloneImport) -> None:
         values = self.cluster.log.values
@@ -189,7 +188,7 @@ class ClusterNode(Node):
             with trio.move_on_after(1), suppress(EtcdError):
                 await self.cluster.rollback_guard.renew()
         await self.cluster.members.resign()
-        await self.cluster.etcd.close()
+        await self.cluster.etcd.aclose()
 
     async def _turn_while(self, task: Callable[[], Awaitable[None]]) -> None:
         async with trio.open_nursery() as nursery:

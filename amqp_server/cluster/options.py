@@ -71,20 +71,16 @@ def _link_contexts(settings: Settings) -> tuple[ssl.SSLContext | None, ssl.SSLCo
 
 
 def read_options(settings: Settings) -> ClusterOptions:
-    for flag, name in (
-        ("--node-name", settings.node_name),
-        ("--cluster-name", settings.cluster_name),
-    ):
+    names = {"--node-name": settings.node_name, "--cluster-name": settings.cluster_name}
+    for flag, name in names.items():
         if not _NAME.fullmatch(name or ""):
             raise StartupError(f"a cluster needs {flag}, of letters, digits and _ @ . -")
     urls = [url.strip() for url in (settings.etcd or "").split(",")]
     if not all(re.fullmatch(r"https?://[\w.:\[\]-]+/?", url) for url in urls):
         raise StartupError("--etcd takes URLs such as http://127.0.0.1:2379, with commas between")
     secret, (accept_tls, dial_tls) = _secret(settings), _link_contexts(settings)
-    uses_https = any(url.startswith("https") for url in urls)
-    etcd_tls = uses_https and _client_context(
-        settings.etcd_ca, settings.etcd_cert, settings.etcd_key
-    )
+    etcd_files = settings.etcd_ca, settings.etcd_cert, settings.etcd_key
+    etcd_tls = any(url.startswith("https") for url in urls) and _client_context(*etcd_files)
     listener = open_port("cluster", settings.cluster_bind, settings.cluster_port, settings)
     is_wildcard = ipaddress.ip_address(listener.getsockname()[0]).is_unspecified
     if is_wildcard and settings.cluster_advertise is None:

@@ -7,9 +7,9 @@ import errno
 import resource
 import socket
 import ssl
-from dataclasses import dataclass
 from functools import partial
 from ipaddress import ip_address
+from typing import NamedTuple
 
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.broker import Broker
@@ -32,8 +32,7 @@ _PAUSE_MS = 100
 _KEEPALIVE_IDLE_S = 60
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """A socket that listens."""
 
     scheme: str  # a key of DEFAULT_PORTS
@@ -94,12 +93,11 @@ def open_ports(settings: Settings) -> list[Port]:
     ]
 
 
-def raise_descriptor_limit() -> int:
+def raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class ClientLinks:
@@ -111,14 +109,14 @@ class ClientLinks:
         self.logins = logins
         self.heartbeat_s = heartbeat_s
         self.all: dict[ClientLink, None] = {}
-        self.descriptor_limit = raise_descriptor_limit()
         self.accepted = 0
         self._is_refusing = False
+        raise_descriptor_limit()
 
     @property
     def limit(self) -> int:
         """Read anew each time, because prlimit can change it while the broker runs."""
-        descriptors = self.descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return max(descriptors - RESERVED_DESCRIPTORS, descriptors // 4)
 
     def add(self, sock: socket.socket, port: Port) -> None:

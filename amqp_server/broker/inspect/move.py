@@ -72,12 +72,11 @@ class Move:
     def step(self) -> Future:
         """Do one turn's share. The future is ready when no message is between two queues."""
         self._under_way = []
+        queue = self._source.queue
         try:
-            self._source.queue.require_existing()
+            queue.require_existing()
             if self._source.is_closed:
-                raise precondition_failed(
-                    f"the leader of {self._source.queue.describe()} has changed"
-                )
+                raise precondition_failed(f"the leader of {queue.describe()} has changed")
             self._step()
         except ChannelError as error:
             self.stopped = error.detail
@@ -116,13 +115,8 @@ class Move:
         except ChannelError as error:
             self.stuck[error.detail] += 1
             return
-        moved = Message(
-            address,
-            message.header,
-            message.body,
-            target.scheduler.now_ms,
-            notes_after_move(message),
-        )
+        now_ms, notes = target.scheduler.now_ms, notes_after_move(message)
+        moved = Message(address, message.header, message.body, now_ms, notes)
         local = target.local
         if self._dry_run:
             self.moved[target.name] += 1

@@ -68,10 +68,8 @@ class Tap:
 
     def see(self, first: Exchange, message: Message, found: list[Destination], sender: str) -> None:
         """A message that entered at `first`, anywhere in the virtual host, was routed."""
-        exchange = self._exchange
-        if first is not exchange and not self._session.vhost.routing.passes(
-            first, message, exchange
-        ):
+        exchange, routing = self._exchange, self._session.vhost.routing
+        if first is not exchange and not routing.passes(first, message, exchange):
             return
         keys = filter(self._pattern.matches, routing_keys(message))
         if not any(self._may_read(to_text(key), found) for key in keys):

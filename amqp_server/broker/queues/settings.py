@@ -26,30 +26,6 @@ def ack_timeout_ms(value: object) -> int:
     return value if 0 < value <= MAX_TTL_MS else UNLIMITED
 
 
-class _Sources:
-    def __init__(
-        self, queue_type: QueueType, arguments: dict[str, object], policy: dict[str, object]
-    ) -> None:
-        self._queue_type = queue_type
-        self._arguments = arguments
-        self._policy = policy
-        self.has_retry_type = RETRY_TYPE in arguments or "delayed-retry-type" in policy
-
-    def values(self, key: str) -> list[object]:
-        counts = self._queue_type.takes("x-" + key, self.has_retry_type)
-        return [self._arguments.get("x-" + key), self._policy.get(key) if counts else None]
-
-    def number(self, key: str) -> int:
-        """A negative number is no limit."""
-        return min([UNLIMITED] + [n for n in self.values(key) if isinstance(n, int) and n >= 0])
-
-    def text(self, key: str) -> str | None:
-        texts = [value for value in self.values(key) if isinstance(value, str)]
-        if key == "overflow" and self._queue_type.prefers_policy_overflow:
-            texts.reverse()
-        return texts[0] if texts else None
-
-
 class QueueSettings:
     def __init__(self, queue_type: QueueType, arguments: dict[str, object]) -> None:
         self.single_active_consumer = arguments.get("x-single-active-consumer") is True
@@ -59,28 +35,42 @@ class QueueSettings:
 
     def apply(self, policy: dict[str, object]) -> None:
         """The queue's parts share this object, so they all see the change."""
-        sources = _Sources(self._queue_type, self._arguments, policy)
-        self.ttl_ms = sources.number("message-ttl")
-        self.expires_ms = sources.number("expires")
-        self.max_length = sources.number("max-length")
-        self.max_bytes = sources.number("max-length-bytes")
+        self._policy = policy
+        self._has_retry_type = RETRY_TYPE in self._arguments or "delayed-retry-type" in policy
+        self.ttl_ms = self._number("message-ttl")
+        self.expires_ms = self._number("expires")
+        self.max_length = self._number("max-length")
+        self.max_bytes = self._number("max-length-bytes")
         self.is_limited = min(self.max_length, self.max_bytes) < UNLIMITED
-        self.overflow = sources.text("overflow") or "drop-head"
-        self.dead_letter_exchange = sources.text("dead-letter-exchange")
-        key = sources.text("dead-letter-routing-key")
+        self.overflow = self._text("overflow") or "drop-head"
+        self.dead_letter_exchange = self._text("dead-letter-exchange")
+        key = self._text("dead-letter-routing-key")
         self.dead_letter_key = None if key is None else to_bytes(key)
         self.keeps_dead_letters = (
-            sources.text("dead-letter-strategy") == "at-least-once" and self.overflow != "drop-head"
+            self._text("dead-letter-strategy") == "at-least-once" and self.overflow != "drop-head"
         )
-        self.delivery_limit = sources.number("delivery-limit")
-        self.counts_returns = self._queue_type.counts_returns or sources.has_retry_type
-        self.retry_type = sources.text("delayed-retry-type") or "disabled"
-        self.retry_min_ms = sources.number("delayed-retry-min") % UNLIMITED or _DEFAULT_RETRY_MS
-        self.retry_max_ms = sources.number("delayed-retry-max")
-        self.consumer_timeout_ms = min(
-            [ack_timeout_ms(value) for value in sources.values("consumer-timeout")]
-        )
-        self.max_priority = sources.number("max-priority") % UNLIMITED
+        self.delivery_limit = self._number("delivery-limit")
+        self.counts_returns = self._queue_type.counts_returns or self._has_retry_type
+        self.retry_type = self._text("delayed-retry-type") or "disabled"
+        self.retry_min_ms = self._number("delayed-retry-min") % UNLIMITED or _DEFAULT_RETRY_MS
+        self.retry_max_ms = self._number("delayed-retry-max")
+        self.consumer_timeout_ms = min(map(ack_timeout_ms, self._values("consumer-timeout")))
+        self.max_priority = self._number("max-priority") % UNLIMITED
+
+    def _values(self, key: str) -> list[object]:
+        """What the arguments and the policy say, in that order."""
+        counts = self._queue_type.takes("x-" + key, self._has_retry_type)
+        return [self._arguments.get("x-" + key), self._policy.get(key) if counts else None]
+
+    def _number(self, key: str) -> int:
+        """A negative number is no limit."""
+        return min([UNLIMITED] + [n for n in self._values(key) if isinstance(n, int) and n >= 0])
+
+    def _text(self, key: str) -> str | None:
+        texts = [value for value in self._values(key) if isinstance(value, str)]
+        if key == "overflow" and self._queue_type.prefers_policy_overflow:
+            texts.reverse()
+        return texts[0] if texts else None
 
     def retry_delay_ms(self, returns: int, failed: bool) -> int:
         """How long a message waits when it comes back for that time; 0 if it doesn't."""

@@ -104,9 +104,8 @@ class ClusterCatalog(Catalog):
                 self.store.define(delayed_key(*key[1:]), value["waiting"])
             value = value | {"waiting": None}
             if self._holds_lock and durable and value["type"] == DELAYED:
-                self._cluster.roles.add_delays(
-                    self._cluster.broker.vhosts[str(key[1])], str(key[2])
-                )
+                vhost = self._cluster.broker.vhosts[str(key[1])]
+                self._cluster.roles.add_delays(vhost, str(key[2]))
         elif key[0] == "client":
             me = self._cluster.members.me
             value = {"holder": value, "disk": me.disk, "incarnation": me.incarnation}
@@ -209,9 +208,7 @@ class ClusterCatalog(Catalog):
             if change.deadline_ms <= self.scheduler.now_ms:
                 change.future.fail(self._unavailable())
         self._unanswered = [each for each in self._unanswered if not each.future.is_ready]
-        self._waiting = [
-            each for each in self._waiting if each.persists or not each.future.is_ready
-        ]
+        self._waiting = [it for it in self._waiting if it.persists or not it.future.is_ready]
 
     def is_idle(self) -> bool:
         return not (self._waiting or self._under_way)
@@ -276,11 +273,11 @@ class ClusterCatalog(Catalog):
     async def _unlock(self) -> None:
         """That also stops a commit whose fate is unknown, so the log then shows what it was."""
         cluster, etcd = self._cluster, self._cluster.etcd
+        unlock = etcd.delete(self._lock_key())
+        event = etcd.put("unlocked/last", b"")  # so that there is always a change to wait for
         while True:
-            try:  # the put makes sure that there is an event to wait for
-                _, revision = await etcd.transact(
-                    [], etcd.delete(self._lock_key()), etcd.put("unlocked/last", b"")
-                )
+            try:
+                _, revision = await etcd.transact([], unlock, event)
                 break
             except EtcdError:
                 await trio.sleep(RETRY_S)

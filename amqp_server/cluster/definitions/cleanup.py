@@ -31,11 +31,8 @@ class Cleanup:
         self._swept: object = None
 
     def _is_there(self, disk: str, incarnation: int) -> bool:
-        cluster = self._cluster
-        return incarnation in (
-            cluster.members.incarnations.get(disk),
-            cluster.peers.incarnations.get(disk),
-        )
+        members, peers = self._cluster.members, self._cluster.peers
+        return incarnation in (members.incarnations.get(disk), peers.incarnations.get(disk))
 
     def _lost_queues(self) -> list[ClusterQueue]:
         """Those that aren't durable, and whose copies have all ended with their nodes."""
@@ -48,18 +45,16 @@ class Cleanup:
 
     def _lost_client_ids(self) -> list[tuple[str, str, str]]:
         """Each with its virtual host first, and the disk of its node last."""
-        lost = []
+        lost, values = [], self._cluster.log.values
         for vhost in self._cluster.broker.vhosts.values():
             for client_id in vhost.client_ids:
-                saved = self._cluster.log.values.get(
-                    msgpack.packb(["client", vhost.name, client_id])
-                )
+                saved = values.get(msgpack.packb(["client", vhost.name, client_id]))
                 holder = None if saved is None else msgpack.unpackb(saved)
                 if holder and not self._is_there(holder["disk"], holder["incarnation"]):
                     lost.append((vhost.name, client_id, holder["disk"]))
         return lost
 
-    def _exchanges_without_delays(self) -> list[Exchange]:
+    def _queueless_exchanges(self) -> list[Exchange]:
         """Those with no delay queue yet, having come from a single node or an older release."""
         cluster = self._cluster
         return [
@@ -82,7 +77,7 @@ class Cleanup:
             cluster.broker.vhosts[vhost].client_ids[client_id].release_client_id(client_id)
         for disk in disks:
             cluster.catalog.define(["swept", disk], cluster.log.number)
-        for exchange in self._exchanges_without_delays():
+        for exchange in self._queueless_exchanges():
             cluster.roles.add_delays(cluster.broker.vhosts[exchange.vhost_name], exchange.name)
 
     def sessions_that_lose(self, keys: set[bytes]) -> set[Caller]:
@@ -107,30 +102,21 @@ class Cleanup:
         return sessions
 
     async def run(self) -> None:
-        cluster = self._cluster
+        cluster, members = self._cluster, self._cluster.members
         while True:
             await trio.sleep(_INTERVAL_S)
             state = cluster.view.revision, dict(cluster.peers.incarnations)
-            is_mine = (
-                cluster.members.has_lease()
-                and min(cluster.members.live, default="") == cluster.disk
-            )
+            is_mine = members.has_lease() and min(members.live, default="") == cluster.disk
             if is_mine and state != self._swept and cluster.catalog.is_idle():
                 self._swept = state
-                if (
-                    self._lost_queues()
-                    or self._lost_client_ids()
-                    or self._exchanges_without_delays()
-                ):
+                if self._lost_queues() or self._lost_client_ids() or self._queueless_exchanges():
                     cluster.catalog.tidy(self.sweep)
                 with suppress(EtcdError):
                     await self._delete_unused_placements()
 
     async def _delete_unused_placements(self) -> None:
         cluster = self._cluster
-        unused = list(cluster.view.folder("placements").keys() - cluster.roles.logged_ids())
-        for at in range(0, len(unused), PER_REQUEST):
-            deletes = [
-                cluster.etcd.delete(f"placements/{id}") for id in unused[at : at + PER_REQUEST]
-            ]
-            await cluster.etcd.transact([], *deletes)
+        unused = cluster.view.folder("placements").keys() - cluster.roles.logged_ids()
+        deletes = [cluster.etcd.delete(f"placements/{id}") for id in unused]
+        for at in range(0, len(deletes), PER_REQUEST):
+            await cluster.etcd.transact([], *deletes[at : at + PER_REQUEST])

@@ -1,10 +1,8 @@
 """Make this node's broker match definitions that were changed elsewhere, or changed in vain."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 
@@ -19,11 +17,9 @@ from amqp_server.broker.vhost import VirtualHost
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.delay_queue import DelayQueue, delayed_key
 from amqp_server.cluster.queues.queue import ClusterQueue
+from amqp_server.cluster.queues.roles import Roles
 from amqp_server.wire.errors import ChannelError
 from amqp_server.wire.tables import Table
-
-if TYPE_CHECKING:
-    from amqp_server.cluster.queues.roles import Roles
 
 log = logging.getLogger(__name__)
 

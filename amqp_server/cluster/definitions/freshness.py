@@ -7,6 +7,7 @@ waited for until it has heard of the change, or that moment has passed.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from amqp_server.cluster.links.messages import STATUS
 from amqp_server.cluster.links.peers import Peer
 from amqp_server.persistence.message import NEVER
 from amqp_server.runtime.future import Future
+from amqp_server.runtime.scheduler import Callback
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
@@ -41,21 +43,19 @@ class Freshness:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._scheduler = cluster.broker.scheduler
-        self._words: dict[str, _Word] = {}
+        self._words: defaultdict[str, _Word] = defaultdict(_Word)
         self._seen = 0
         self._vouched_until_ms: dict[str, int] = {}  # for definitions older than the latest
         self._vouched_number = 0
         self._waiting: dict[int, Future] = {}
-
-    def _word(self, disk: str) -> _Word:
-        return self._words.setdefault(disk, _Word())
+        self._telling = Callback(self.tell_all)
 
     def _others(self) -> set[str]:
         cluster = self._cluster
         return (cluster.members.known.keys() | cluster.peers.linked.keys()) - {cluster.disk}
 
     def tell(self, peer: Peer) -> None:
-        cluster, word = self._cluster, self._word(peer.disk)
+        cluster, word = self._cluster, self._words[peer.disk]
         alarms = {k: why for k, why in cluster.broker.alarms.reasons.items() if " on " not in k}
         now_ms, number = self._scheduler.now_ms, cluster.log.number
         peer.send([STATUS, number, max(number, self._seen), now_ms, word.clock_ms, alarms], 0)
@@ -71,7 +71,7 @@ class Freshness:
         self.review()
 
     def on_status(self, peer: Peer, message: list[Any]) -> None:
-        word = self._word(peer.disk)
+        word = self._words[peer.disk]
         _, word.applied, word.seen, word.clock_ms, word.echo_ms, alarms = message
         self.set_alarms(peer, alarms)
         if word.applied > max(self._seen, self._cluster.log.number):
@@ -88,11 +88,11 @@ class Freshness:
 
     def on_link_lost(self, peer: Peer) -> None:
         self.set_alarms(peer, {})
-        self._word(peer.disk).clock_ms = 0
+        self._words[peer.disk].clock_ms = 0
 
     def review(self) -> None:
         cluster = self._cluster
-        vouched_ms = min((self._word(disk).echo_ms for disk in self._others()), default=NEVER)
+        vouched_ms = min((self._words[disk].echo_ms for disk in self._others()), default=NEVER)
         vouched_ms = 0 if self._seen > cluster.log.number else vouched_ms + _VOUCHED_MS
         cluster.catalog.current_until_ms = max(cluster.members.leased_until_ms, vouched_ms)
         for number in [number for number in self._waiting if self.is_everywhere(number)]:
@@ -102,7 +102,7 @@ class Freshness:
         return all(self._has(disk, number) for disk in self._others())
 
     def _has(self, disk: str, number: int) -> bool:
-        cluster, word = self._cluster, self._word(disk)
+        cluster, word = self._cluster, self._words[disk]
         posted = cluster.view.folder("applied").get(disk)
         if max(word.applied, int(posted.value) if posted else 0) >= number:
             return True
@@ -111,19 +111,17 @@ class Freshness:
 
     def when_everywhere(self, number: int) -> Future:
         future = self._waiting.setdefault(number, Future())
-        self._cluster.broker.scheduler.soon(self._cluster.telling)
+        self._scheduler.soon(self._telling)
         return future
 
     async def run(self) -> None:
         """Tell peers through etcd how far this node is, while some have no link to hear it on."""
-        cluster = self._cluster
+        cluster, etcd = self._cluster, self._cluster.etcd
         while True:
             await trio.sleep(_POST_S)
             posted, number = cluster.view.folder("applied").get(cluster.disk), cluster.log.number
             is_unheard = cluster.members.live.keys() - cluster.peers.linked.keys() - {cluster.disk}
             if is_unheard and (posted is None or int(posted.value) != number):
-                put = cluster.etcd.put(
-                    f"applied/{cluster.disk}", b"%d" % number, cluster.members.lease
-                )
+                put = etcd.put(f"applied/{cluster.disk}", b"%d" % number, cluster.members.lease)
                 with suppress(EtcdError):
-                    await cluster.etcd.transact([], put)
+                    await etcd.transact([], put)

@@ -26,6 +26,7 @@ PER_REQUEST = 60  # operations
 _TIMEOUT_S = 4
 _PAGE_S = 20
 _PAGE_KEYS = 200
+_ANSWER_KEYS = {"header", "result", "error", "code"}  # the gateway's answers have one of them
 _FULL = (
     "etcd is full; compact and defragment it, or raise its --quota-backend-bytes, and then run "
     "`etcdctl alarm disarm`"
@@ -124,12 +125,7 @@ class Etcd:
         except ValueError:
             page = f"HTTP status {response.status_code}: {response.text.strip()[:200]}"
             raise self._failed(url, _NO_GATEWAY if response.status_code == 404 else page) from None
-        if not isinstance(answer, dict) or not answer.keys() & {
-            "header",
-            "result",
-            "error",
-            "code",
-        }:
+        if not isinstance(answer, dict) or not answer.keys() & _ANSWER_KEYS:
             raise self._failed(url, _NO_GATEWAY)
         if response.is_error or "error" in answer:
             cause = str(answer.get("message") or answer.get("error"))
@@ -221,13 +217,10 @@ class Etcd:
         """Lines for `read_events`."""
         url = self._urls[0]
         request = self._folder("") | {"start_revision": first_revision - self.base}
+        body, headers = {"create_request": request}, {"Grpc-Metadata-hasleader": "true"}
+        stream = self._http.stream("POST", f"{url}/v3/watch", json=body, headers=headers)
         try:
-            async with self._http.stream(
-                "POST",
-                f"{url}/v3/watch",
-                json={"create_request": request},
-                headers={"Grpc-Metadata-hasleader": "true"},
-            ) as response:
+            async with stream as response:
                 yield response.aiter_lines()
         except (httpx.HTTPError, ssl.SSLError) as error:
             raise self._failed(url, _explain(error)) from None
@@ -261,5 +254,5 @@ class Etcd:
         self.heard_revision = self._revision(result)
         return "TTL" in result
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._http.aclose()

@@ -103,9 +103,8 @@ class DefinitionLog:
         count = msgpack.unpackb(self.values.get(self._author, msgpack.packb(0)))
         changes = changes | {self._author: msgpack.packb(count + 1)}
         if is_whole:
-            changes = {
-                k: value for k, value in (self.values | changes).items() if value is not None
-            }
+            everything = self.values | changes
+            changes = {k: value for k, value in everything.items() if value is not None}
         writes = writes_for(self.number + 1, token, is_whole, changes)
         *staged, last = (etcd.put(name, value) for name, value in writes.items())
         conditions = [*lock, etcd.is_at(key, 0)]

@@ -44,17 +44,13 @@ def _in_folders(entries: dict[str, Entry]) -> Folders:
     return folders
 
 
-async def _accept_anything(folders: Folders) -> bool:
-    return True
-
-
 class EtcdView:
     def __init__(self, etcd: Etcd) -> None:
         self.revision = 0
         self.trouble: str | None = None  # why it is not being kept up to date
         self.on_change: Callable[[list[str]], None] = lambda keys: None
         # Says whether to believe what has been read. If not, it returns when to read again.
-        self.vet: Callable[[Folders], Awaitable[bool]] = _accept_anything
+        self.vet: Callable[[Folders], Awaitable[bool]] | None = None
         self._etcd = etcd
         self._folders: Folders = {}
         self._witness: tuple[str, Entry] | None = None  # a late write, which a restore would undo
@@ -68,7 +64,7 @@ class EtcdView:
     async def load(self) -> None:
         self._etcd.distrust()
         entries, revision = await self._read()
-        while not await self.vet(_in_folders(entries)):
+        while self.vet is not None and not await self.vet(_in_folders(entries)):
             entries, revision = await self._read()
         old = [f"{name}/{key}" for name, folder in self._folders.items() for key in folder]
         changes: dict[str, Entry | None] = {key: None for key in old if key not in entries}
@@ -93,9 +89,8 @@ class EtcdView:
                 self.folder(name).pop(rest, None)
                 continue
             self.folder(name)[rest] = entry
-            if not entry.lease and (
-                not self._witness or entry.revision > self._witness[1].revision
-            ):
+            is_latest = not self._witness or entry.revision > self._witness[1].revision
+            if is_latest and not entry.lease:
                 self._witness = key, entry
         self.revision = self._etcd.known_revision = revision
         self.on_change(list(changes))

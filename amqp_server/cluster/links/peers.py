@@ -131,9 +131,8 @@ class Peers:
             if len(self._links) - len(self.linked) >= _MAX_GREETING:
                 next(link for link in self._links if link.peer is None).close("too many greetings")
             host = None if dialled is None else dialled.host
-            link = PeerLink(
-                self, sock, None if tls is None else TlsFilter(tls, host), bool(dialled)
-            )
+            tls_filter = None if tls is None else TlsFilter(tls, host)
+            link = PeerLink(self, sock, tls_filter, bool(dialled))
         except OSError:
             sock.close()
             return

@@ -138,9 +138,8 @@ class Membership:
     async def register(self) -> None:
         """Begin a new incarnation. Raises `EtcdError`."""
         record = msgpack.packb(self.me._replace(incarnation=0))
-        _, incarnation = await self._etcd.transact(
-            [], self._etcd.put(f"members/{self.me.disk}", record)
-        )
+        put = self._etcd.put(f"members/{self.me.disk}", record)
+        _, incarnation = await self._etcd.transact([], put)
         self.me = self.me._replace(incarnation=incarnation)
         await self._take_lease()
 

@@ -31,7 +31,6 @@ from amqp_server.cluster.queues.remote_queue import RemoteQueue
 from amqp_server.cluster.replication import tombstones
 from amqp_server.cluster.replication.copies import Copy
 from amqp_server.cluster.replication.proposals import Proposals
-from amqp_server.cluster.replication.tombstones import SeenSpans, Tombstones
 from amqp_server.runtime.scheduler import Callback, Timer
 
 log: Final = logging.getLogger(__name__)
@@ -65,9 +64,9 @@ class Roles:
         self.copies: dict[str, Copy] = {}
         self.watched: dict[ClusterQueue, None] = {}
         self.mirrors = Mirrors(self)
-        self.tombstones = Tombstones(definitions)
+        self.tombstones = tombstones.Tombstones(definitions)
         # Takes over a copy whose queue has ended, given its deleted messages and what it was of.
-        self.on_orphan: Callable[[Copy, SeenSpans, str], None] = lambda copy, deleted, origin: None
+        self.on_orphan: Callable[[Copy, tombstones.SeenSpans, str], None] = lambda *_: None
         self.is_open = False  # this node has joined, and has not begun to stop
         self.gone: Suspect | None = None  # a node that has evidently died, and still has its lease
         self.session_numbers = itertools.count(1)  # shared by all the queues that it leads

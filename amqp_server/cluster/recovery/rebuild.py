@@ -83,9 +83,8 @@ class Rebuild:
             return False
         if cluster.disk in folders.get("forgotten", {}):
             raise StartupError(FORGOTTEN)
-        if "wanted" not in folders.get("rebuild", {}) and is_continued_by(
-            state, self._state_in(folders)
-        ):
+        is_wanted = "wanted" in folders.get("rebuild", {})
+        if not is_wanted and is_continued_by(state, self._state_in(folders)):
             if self.is_under_way():
                 log.warning("etcd's keys have been rebuilt")
             cluster.members.loss = None
@@ -236,19 +235,14 @@ class Rebuild:
         large = writes_for(number, new_token(), True, dict(definitions))
         highest = max(report.revision for report in reports.values()) + _REVISION_MARGIN
         base = max(0, highest - (revision - etcd.base))
+        digest = self._cluster.options.secret_digest(self._cluster.id)
+        set_secret = etcd.only_if([etcd.is_at("secret/", 0)], etcd.put("secret/", digest))
+        clear_away = [etcd.delete_folder("rebuild"), etcd.delete_folder("reports")]
         requests = [
             [etcd.delete_folder(name) for name in _REWRITTEN],
             *([etcd.put(key, value)] for key, value in large.items()),
             *(small[at : at + PER_REQUEST] for at in range(0, len(small), PER_REQUEST)),
-            [
-                etcd.put(BASE_KEY, b"%d" % base),
-                etcd.only_if(
-                    [etcd.is_at("secret/", 0)],
-                    etcd.put("secret/", self._cluster.options.secret_digest(self._cluster.id)),
-                ),
-                etcd.delete_folder("rebuild"),
-                etcd.delete_folder("reports"),
-            ],
+            [etcd.put(BASE_KEY, b"%d" % base), set_secret, *clear_away],
         ]
         for operations in requests:
             if not (await etcd.transact_untrusted([etcd.is_at(writer, revision)], *operations))[0]:

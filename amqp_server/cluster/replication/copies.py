@@ -25,7 +25,6 @@ from amqp_server.cluster.replication.replication import Records
 from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence import copying
 from amqp_server.persistence.backlog import Backlog, ChangeListener
-from amqp_server.persistence.copying import page_holding
 from amqp_server.persistence.message import Message
 from amqp_server.persistence.page import GONE, SLOT_BITS, SLOT_MASK, Page
 from amqp_server.persistence.store import Store
@@ -194,7 +193,7 @@ class Copy:
         page_key, slots, adopted_seq = (-1, -1), b"", -1
         for each in records:
             record: list[Any] = each
-            role, seq = record[1], record[2]
+            is_put, role, seq = record[0] == PUT, record[1], record[2]
             backlog = self.backlog(role)
             if page_key != (role, seq >> SLOT_BITS):
                 page_key = role, seq >> SLOT_BITS
@@ -202,9 +201,9 @@ class Copy:
             if record[0] == RETURNS and seq == adopted_seq:
                 backlog.set_returns(seq, record[3])
                 taken.append(record)
-            elif record[0] == PUT and _heal(backlog, record):
+            elif is_put and _heal(backlog, record):
                 taken.append(record)
-            elif record[0] == PUT and not slots[seq & SLOT_MASK] and not page_holding(backlog, seq):
+            elif is_put and not slots[seq & SLOT_MASK] and not copying.page_holding(backlog, seq):
                 next_page = backlog.next_page
                 try:
                     self.apply([record])
@@ -256,7 +255,7 @@ class Copy:
                     self.seen[record[1]].add(first, end)
             elif operation == CONSUMED:
                 self.has_had_consumer = True
-            elif page_holding(backlog, record[2]) is None:
+            elif copying.page_holding(backlog, record[2]) is None:
                 if operation == PUT:
                     _put(backlog, record)
                     self.seen[record[1]].note(record[2])
@@ -278,7 +277,7 @@ def _put(backlog: Backlog, record: list[Any]) -> None:
 
 def _heal(backlog: Backlog, record: list[Any]) -> bool:
     """Use a PUT if its message is damaged here, and say whether it was."""
-    page, slot = page_holding(backlog, record[2]), record[2] & SLOT_MASK
+    page, slot = copying.page_holding(backlog, record[2]), record[2] & SLOT_MASK
     if page is None or not copying.is_damaged(page, slot):
         return False
     message = Message(record[6], record[7], record[8], record[9], record[10], record[5])
@@ -300,7 +299,7 @@ def _purge(backlog: Backlog, staying: list[int]) -> None:
     backlog.give_back_damaged()
     try:
         for seq in staying:
-            if page_holding(backlog, seq) is not None:
+            if copying.page_holding(backlog, seq) is not None:
                 message = backlog.read(seq)
                 if message is not None:
                     backlog.take(seq, len(message.body))

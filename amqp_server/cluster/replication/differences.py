@@ -14,7 +14,6 @@ from itertools import chain, starmap
 from typing import Any, Final
 
 from amqp_server.cluster.replication import copies
-from amqp_server.cluster.replication.copies import Copy, held_slots
 from amqp_server.cluster.replication.replication import Chunk, Records
 from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence.backlog import Backlog
@@ -32,7 +31,7 @@ _STALLED: Final = object()  # in place of a record that can't be read now
 class CopyDifferences:
     """Later messages go in new pages, which the session's live batches cover."""
 
-    def __init__(self, copy: Copy) -> None:
+    def __init__(self, copy: copies.Copy) -> None:
         self._copy = copy
         copy.close_pages()
         self._old_pages = {role: backlog.next_page for role, backlog in copy.present()}
@@ -59,14 +58,14 @@ class CopyDifferences:
             yield [copies.SEEN, role, spans_by_role[role]], 0
 
 
-def unseen_messages(copy: Copy, spans_by_role: list[Any]) -> Iterator[Chunk | None] | None:
+def unseen_messages(copy: copies.Copy, spans_by_role: list[Any]) -> Iterator[Chunk | None] | None:
     """What this copy holds outside the spans that its leader has seen, or None if nothing."""
     pages: list[tuple[int, Backlog, Page, bytes]] = []
     for role, backlog in copy.present():
         seen = Seen(spans_by_role[role])
         for _, page in sorted(backlog.pages.items()):
             slots = seen.slots_of(page.number)
-            if int.from_bytes(held_slots(page), "little") & ~int.from_bytes(slots, "little"):
+            if int.from_bytes(copies.held_slots(page), "little") & ~int.from_bytes(slots, "little"):
                 pages.append((role, backlog, page, slots))
     return _in_chunks(chain.from_iterable(starmap(_missing, pages))) if pages else None
 
@@ -89,10 +88,10 @@ def _in_chunks(steps: Iterator[_Step]) -> Iterator[Chunk | None]:
         yield records, size_bytes
 
 
-def _settled(copy: Copy, role: int, number: int, theirs: bytes) -> list[int]:
+def _settled(copy: copies.Copy, role: int, number: int, theirs: bytes) -> list[int]:
     """Those of their messages in that page which this copy has seen, and holds no more."""
     backlog = copy.backlogs[role]
-    ours = held_slots(None if backlog is None else backlog.pages.get(number))
+    ours = copies.held_slots(None if backlog is None else backlog.pages.get(number))
     if ours == theirs:
         return []
     seen = copy.seen[role].slots_of(number)
@@ -111,7 +110,7 @@ def _is_stalled_at(backlog: Backlog, seq: int) -> bool:
 def _missing(role: int, backlog: Backlog, page: Page, theirs: bytes) -> Iterator[_Step]:
     """The records of those messages that this copy can read, and the other lacks or can't."""
     yield None, _UNREAD_BYTES
-    if held_slots(page) == theirs:
+    if copies.held_slots(page) == theirs:
         return
     for slot in range(page.count):
         if slot < len(theirs) and theirs[slot] == copies.HELD:

@@ -9,7 +9,7 @@ stays the same.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.auth.caller import Caller
 from amqp_server.broker.counters import Counters
@@ -17,7 +17,6 @@ from amqp_server.broker.definitions import QueueDefinition, Terms
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.queues.backend import Backend, Figures, LocalBackend
 from amqp_server.broker.queues.consumers import Consumer, Consumers
-from amqp_server.broker.queues.queue_type import QueueType
 from amqp_server.broker.queues.settings import QueueSettings
 from amqp_server.broker.routing.dead_letter_router import DeadLetterRouter
 from amqp_server.broker.routing.destination import Destination
@@ -28,6 +27,9 @@ from amqp_server.runtime.future import Future
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire.errors import not_found
 from amqp_server.wire.properties import Summary
+
+if TYPE_CHECKING:
+    from amqp_server.broker.queues.types import QueueType
 
 log: Final = limited_log(__name__)
 

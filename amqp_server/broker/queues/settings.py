@@ -8,12 +8,14 @@ As there too, a quorum queue's overflow is the exception: its policy's counts.
 
 from __future__ import annotations
 
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.arguments import RETRY_TYPE
-from amqp_server.broker.queues.queue_type import QueueType
 from amqp_server.wire.properties import MAX_TTL_MS
 from amqp_server.wire.tables import to_bytes
+
+if TYPE_CHECKING:
+    from amqp_server.broker.queues.types import QueueType
 
 UNLIMITED: Final = 1 << 60
 _DEFAULT_RETRY_MS: Final = 1000

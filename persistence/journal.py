@@ -26,6 +26,7 @@ class Journal:
         self.synced = next_batch - 1
         self.size_bytes = 0  # since the last checkpoint
         self.sealed = True  # the last batch is empty, so damage before it can't pass for a tear
+        self.is_held_open = False  # the forming batch has half of something that must stay whole
         self._unsynced: deque[Batch] = deque()
         self._unsynced_bytes = 0
         self._packer = PartPacker()
@@ -42,6 +43,10 @@ class Journal:
     def is_congested(self) -> bool:
         return self.records.size_bytes + self._unsynced_bytes > MAX_UNSYNCED_BYTES
 
+    def load(self) -> int:
+        """A number that changes whenever something is recorded."""
+        return self.records.size_bytes
+
     def cut(self) -> None:
         """End the batch that is forming. With no records in it, it is a seal."""
         number = self.records.number
@@ -54,7 +59,7 @@ class Journal:
 
     def next_batch(self) -> Batch | None:
         """The batch to write now. It is offered again until it is marked as synced."""
-        if not self._unsynced and self.records.urgent:
+        if not self._unsynced and self.records.urgent and not self.is_held_open:
             self.cut()
         return self._unsynced[0] if self._unsynced else None
 

@@ -115,7 +115,7 @@ class Loop:
 
     def has_work(self) -> bool:
         scheduler = self.scheduler
-        if scheduler.has_jobs() or self.touched:
+        if scheduler.has_jobs() or self.touched or scheduler.chores.has_work():
             return True
         return scheduler.next_timer_ms() <= scheduler.now_ms
 
@@ -159,6 +159,8 @@ class Loop:
         ready = self._wait(wait_s)
         scheduler.now_ms = self.clock.now_ms()
         self.woken_s = _NOW_S()
+        chores = scheduler.chores
+        chores.renew()
         paced, self.paced = self.paced, []
         for each in paced:  # first, since what they have was sent first
             each.on_ready(READ)
@@ -167,6 +169,9 @@ class Loop:
             if watcher is not None:  # an error or a hang-up shows in whatever it tries
                 watcher.on_ready(watcher.events if events & ~(READ | WRITE) else events)
         scheduler.run_timers()
+        if chores.has_work():
+            self._send()  # answers don't wait for the chores
+            chores.take_turn(_NOW_S() - self.woken_s)
         for _ in range(_ROUNDS):
             self._send()
             if not scheduler.has_jobs():

@@ -1,4 +1,4 @@
-"""Everything in the broker that happens later: this turn, at a time, or after a sync.
+"""Everything in the broker that happens later: this turn, at a time, after a sync, as a chore.
 
 Whoever drives the turn sets `now_ms` and calls the `run_` methods. No other clock is read.
 """
@@ -13,6 +13,7 @@ from typing import Final
 
 from amqp_server.persistence.journal import Journal
 from amqp_server.persistence.message import NEVER
+from amqp_server.runtime.chores import Chores
 
 CHORE_MESSAGES: Final = 1000  # how many messages background work may handle before it yields
 CHORE_BYTES: Final = 8 * 1024 * 1024  # and how much it may bring into memory in one turn
@@ -90,6 +91,7 @@ class Scheduler:
         self.chore_bytes = 0  # of the messages that have died or been let go in this turn
         self.lead_ms = 0  # over the wall clock, once that has been stepped
         self.journal = journal
+        self.chores = Chores(journal, self.settle)
         self.on_bug: Callable[[Exception], None] = _raise  # a server ends its process instead
         self._jobs: list[Job] = []
         self._input_jobs: list[Job] = []

@@ -106,6 +106,7 @@ class Node:
         """Call `action` as if within a turn. Any error but an `ExpectedError` ends the process."""
         scheduler = self.broker.scheduler
         scheduler.now_ms = self.loop.clock.now_ms()
+        scheduler.chores.renew()
         try:
             with halting_on_bugs(ExpectedError):
                 return action()

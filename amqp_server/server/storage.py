@@ -70,7 +70,7 @@ class JournalDriver:
     def _on_timer(self) -> None:
         """If something has been written since it was set, `step` sets it anew."""
         journal, idle_ms = self._journal, self._scheduler.now_ms - self.last_write_ms
-        if self._is_writing or idle_ms < _SETTLEMENT_DELAY_MS:
+        if self._is_writing or journal.is_held_open or idle_ms < _SETTLEMENT_DELAY_MS:
             return
         if journal.records.size_bytes:
             journal.records.urgent = True
@@ -138,6 +138,9 @@ class CheckpointDriver:
         for _ in self._steps:
             self._next_step.set_after(0)
             return
+        if self._store.journal.is_held_open:
+            self._next_step.set_after(1)
+            return
         self._scheduler.settle()  # a dead letter must not be between its two queues
         checkpoint.capture()
         self.before_commit()
@@ -192,7 +195,7 @@ class Storage:
         """Whether both threads are idle, with nothing left that they could do."""
         journal = self._store.journal
         is_written = journal.synced >= journal.position() or self.journal.write_error is not None
-        return is_written and not self.checkpoints.is_running()
+        return is_written and not (journal.is_held_open or self.checkpoints.is_running())
 
     def close(self) -> None:
         self.journal.close()

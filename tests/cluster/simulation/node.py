@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import trio
 from cluster.simulation.etcd import PREFIX
 from cluster.simulation.network import connect
-from storage.simulation.node import BUDGET_BYTES, PAGE_FILE_BYTES
+from storage.simulation.node import BUDGET_BYTES, PAGE_FILE_BYTES, count_steps
 
 from amqp_server.cluster.cluster import Cluster
 from amqp_server.cluster.etcd.client import EtcdError
@@ -59,6 +59,7 @@ class _NodeWithoutThreads(Node):
     def __init__(self, _settings, disk, _ports, clock):
         store = open_store(disk, BUDGET_BYTES, PAGE_FILE_BYTES)
         self.broker = self._restore(store, clock.now_ms(), None)
+        count_steps(self.broker.scheduler.chores)
         self.loop = Loop(self.broker.scheduler, clock)
         self.writes = deque()
         self.storage = Storage(store, self.loop, partial(WaitingWorker, self.writes))

@@ -1,5 +1,6 @@
 """The real broker, turn and storage drivers, with threads that move only when they are told to."""
 
+import itertools
 import threading
 from functools import partial
 
@@ -15,6 +16,7 @@ from amqp_server.server.storage import Storage
 # So small that a few dozen messages page, fill files and need compacting.
 BUDGET_BYTES = 12_000
 PAGE_FILE_BYTES = 16_000
+_STEP_S = 0.0002
 
 
 class _Killed(BaseException):
@@ -87,8 +89,16 @@ class SteppedWorker(Worker):
             self.step(kill)
 
 
+def count_steps(chores):
+    """Time long work by how often it asks, so that a seed decides where it is interrupted."""
+    chores.now_s = partial(next, itertools.count(1, _STEP_S))
+    chores.longest_slice_s = 8 * _STEP_S
+
+
 def recover(disk, now_ms):
-    return restore_broker(open_store(disk, BUDGET_BYTES, PAGE_FILE_BYTES), now_ms)
+    broker = restore_broker(open_store(disk, BUDGET_BYTES, PAGE_FILE_BYTES), now_ms)
+    count_steps(broker.scheduler.chores)
+    return broker
 
 
 class SimulatedNode:

@@ -34,9 +34,10 @@ def let_all_fall_due(broker):
     scheduler, journal = broker.scheduler, broker.store.journal
     for _ in range(2):
         scheduler.now_ms += _ALL_DUE_MS
-        while scheduler.next_timer_ms() <= scheduler.now_ms + 1:
+        while scheduler.next_timer_ms() <= scheduler.now_ms + 1 or not scheduler.chores.is_idle():
             scheduler.now_ms += 1
             scheduler.run_timers()
+            scheduler.chores.take_turn(0)
             scheduler.run_jobs()
             if journal.is_congested():
                 journal.cut()

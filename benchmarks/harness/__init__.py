@@ -1,4 +1,4 @@
-"""What compare.py, wide.py and cluster.py share. They need Linux and the package's `test` extra."""
+"""What the benchmarks share. They need Linux and the package's `test` extra."""
 
 import sys
 from pathlib import Path

@@ -17,6 +17,7 @@ import psutil
 import trustme
 
 from harness import ROOT
+from harness.processes import process_cpu_s
 from support.api import Api
 from support.cluster import Cluster
 from support.load import LoadClient
@@ -45,8 +46,7 @@ class Broker:
     control: list = field(default_factory=list)  # its command line tool
 
     def cpu_s(self):
-        """Linux gives each process a clock, far finer than the 10 ms ticks in /proc."""
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
+        return sum(map(process_cpu_s, self.pids))
 
     def get(self, *segments):
         with closing(Api(self.http_url)) as api:

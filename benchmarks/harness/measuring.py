@@ -24,10 +24,14 @@ class NotOffered(Exception):
     """This broker lacks the feature."""
 
 
+class NotDone(Exception):
+    """The time is up."""
+
+
 @contextmanager
 def time_limit(seconds):
     def expire(*_):
-        raise RuntimeError(f"not done after {seconds:.0f} s")
+        raise NotDone(f"not done after {seconds:.0f} s")
 
     signal.signal(signal.SIGALRM, expire)
     signal.setitimer(signal.ITIMER_REAL, seconds, 5)  # again, should the cleaning up hang too

@@ -5,18 +5,27 @@ import resource
 from fnmatch import fnmatch
 
 
-def parser(description, seconds):
+def plain_parser(description):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    made = argparse.ArgumentParser(
+    return argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+
+
+def parser(description, seconds):
+    made = plain_parser(description)
     made.add_argument("--seconds", type=float, default=seconds, help="of each measurement")
     made.add_argument("--alone", action="store_true", help="leave RabbitMQ out")
     return made
 
 
 def add_choice(made, names, rounds):
+    made.add_argument("--rounds", type=int, default=rounds, help="to take the median of")
+    add_only(made, names)
+
+
+def add_only(made, names):
     """`--only` becomes the list of the chosen names, in their own order."""
 
     def choose(text):
@@ -26,7 +35,6 @@ def add_choice(made, names, rounds):
                 raise argparse.ArgumentTypeError(f"{pattern!r} is none of {', '.join(names)}")
         return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
-    made.add_argument("--rounds", type=int, default=rounds, help="to take the median of")
     made.add_argument(
         "--only",
         type=choose,

@@ -57,12 +57,12 @@ def _figure(side):
     return "failed" if side else "n/a"
 
 
-def _line(cells):
+def markdown_row(cells):
     return f"| {' | '.join(cells)} |"
 
 
 def progress(row):
-    print(_line(row.cells()), *row.failures, sep="\n", file=sys.stderr, flush=True)
+    print(markdown_row(row.cells()), *row.failures, sep="\n", file=sys.stderr, flush=True)
     return row
 
 
@@ -70,23 +70,25 @@ def worst_first(rows):
     return sorted(rows, key=lambda row: 0 if row.failures else row.ratio or math.inf)
 
 
-def setting(descriptions):
+def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    generator = "uncompiled" if traffic.__file__.endswith(".py") else "compiled"
     return (
-        f"{' and '.join(descriptions)}, on {len(os.sched_getaffinity(0))} cores of "
-        f"{model[1] if model else platform.machine()} with "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Linux {platform.release()}. "
-        f"The load generator is {generator}."
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()} with "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Linux {platform.release()}"
     )
+
+
+def setting(descriptions):
+    generator = "uncompiled" if traffic.__file__.endswith(".py") else "compiled"
+    return f"{' and '.join(descriptions)}, on {machine()}. The load generator is {generator}."
 
 
 def print_table(descriptions, rows):
     """Returns the exit status."""
     headings = ["Workload", OURS, RABBITMQ, "Ratio", "Our CPU, µs", "Its CPU, µs", "Client CPU"]
-    print(setting(descriptions), "", _line(headings), "|---" + "|--:" * 6 + "|", sep="\n")
+    print(setting(descriptions), "", markdown_row(headings), "|---" + "|--:" * 6 + "|", sep="\n")
     for row in rows:
-        print(_line(row.cells()))
+        print(markdown_row(row.cells()))
     failures = [failure for row in rows for failure in row.failures]
     for failure in failures:
         print(f"\nFailed: {failure}")

@@ -11,6 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 
 import backlogs
@@ -30,7 +31,6 @@ RUNS = {
     "offline-subscriber": backlogs.offline_subscriber,
     "connections": crowds.connections,
     "topology": crowds.topology,
-    "floods": crowds.floods,
     "soak": soak.soak,
 }
 

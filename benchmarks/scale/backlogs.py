@@ -22,11 +22,7 @@ STOPS = {"kill -9": signal.SIGKILL, "a clean stop": signal.SIGTERM}
 
 
 def _fill(broker, figures, messages, total):
-    with (
-        LoadClient(broker.url) as client,
-        figures.bystander(broker, "while filling"),
-        figures.timed(f"publish {total:,} messages of 1 KiB"),
-    ):
+    with LoadClient(broker.url) as client, figures.timed(f"publish {total:,} messages of 1 KiB"):
         client.repeat(messages, total)
         client.sync()
     figures.show("the broker's processor time", cpu_s(broker), "s")
@@ -95,12 +91,9 @@ def no_acks(broker, figures, scale):
             sum(1 for _ in greedy.bodies(total))
         given = figures.show("deliveries that it was given", total - client.count("q"))
         memory_mb = figures.show(PEAK, peak_mb(broker), "MB")
-        with figures.bystander(broker, "at the requeue"):
-            greedy.close()
-            wait_until(lambda: client.count("q") == total)
-            time.sleep(0.1)
-    wait_ms = figures.last_wait_ms("at the requeue")
-    return f"It is given {given:,}. {memory_mb:.0f} MB. Others wait {wait_ms} ms when it leaves"
+        greedy.close()
+        wait_until(lambda: client.count("q") == total)
+    return f"It is given {given:,}. {memory_mb:.0f} MB"
 
 
 def offline_subscriber(broker, figures, scale):

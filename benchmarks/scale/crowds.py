@@ -1,4 +1,4 @@
-"""Thousands of connections, queues and bindings, and clients that ask for too much."""
+"""Thousands of connections, queues and bindings."""
 
 import resource
 import time
@@ -6,7 +6,7 @@ import time
 from figures import cpu_s, peak_mb
 from pika import spec
 
-from support.load import MB, LoadClient, message_frames, resident_bytes
+from support.load import LoadClient
 from support.raw import HEARTBEAT, frame, method_frame
 
 HEARTBEAT_S = 60
@@ -70,20 +70,3 @@ def topology(broker, figures, scale):
     memory_mb = figures.show("peak resident memory", peak_mb(broker), "MB")
     times = "Declared in {:.1f} s, bound in {:.1f} s, deleted in {:.1f} s".format(*whole_s)
     return f"{times} of processor time: {ratio:.1f} times a quarter of them. {memory_mb:.0f} MB"
-
-
-def floods(broker, figures, scale):
-    """What a bystander feels of a flood of declares, and of publishes to all those queues."""
-    queues = [f"q{number}" for number in range(int(10_000 * scale))]
-    declares = [method_frame(spec.Queue.Declare(queue=q, nowait=True)) for q in queues]
-    binds = [method_frame(spec.Queue.Bind(0, q, "amq.fanout", "", True)) for q in queues]
-    with LoadClient(broker.url) as client:
-        with figures.bystander(broker, "during declares"):
-            client.write_all(declares + binds)
-            client.sync()
-        with figures.bystander(broker, "during fan-out"):
-            client.repeat([message_frames("", b"x", exchange="amq.fanout")], 200)
-            client.sync()
-    figures.show("resident memory", resident_bytes(broker) / MB, "MB")
-    waits_ms = map(figures.last_wait_ms, ["during declares", "during fan-out"])
-    return "Another client waits at most {} ms, then {} ms".format(*waits_ms)

@@ -1,20 +1,16 @@
 """Take figures from a broker's process, and print them beside their bounds."""
 
-import re
-import threading
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
+from harness.processes import peak_resident_bytes
 
-from support.load import MB, LoadClient
+from support.load import MB
 
 
 def peak_mb(broker):
-    """The most that it has had resident, by the kernel's own count."""
-    status = Path(f"/proc/{broker.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / MB
+    return peak_resident_bytes(broker.process.pid) / MB
 
 
 def cpu_s(broker):
@@ -45,27 +41,3 @@ class Figures:
         started = time.perf_counter()
         yield
         self.show(label, time.perf_counter() - started, "s", under)
-
-    @contextmanager
-    def bystander(self, broker, label):
-        """Show the longest that another client waits for an answer meanwhile."""
-        waits, done = [], threading.Event()
-
-        def ask(client):
-            while not waits or not done.wait(0.005):
-                started = time.perf_counter()
-                client.set_prefetch(1)
-                waits.append(time.perf_counter() - started)
-
-        with LoadClient(broker.url) as client:
-            thread = threading.Thread(target=ask, args=[client])
-            thread.start()
-            try:
-                yield
-            finally:
-                done.set()
-                thread.join()
-        self.show(f"longest wait of another client {label}", round(max(waits) * 1000), "ms")
-
-    def last_wait_ms(self, label):
-        return self.last(f"longest wait of another client {label}")

@@ -91,7 +91,7 @@ def compaction(trial, count):
     with trial.measured():
         for name in queue_names[1:]:
             client.purge(name)
-        until(lambda: data_bytes(trial.broker) < count * KIB * 0.6 + 20 * MIB)
+        until(lambda: data_bytes(trial.broker) < count * KIB * 0.4 + 10 * MIB)
     client.expect_count("q0", share)
     client.expect_first("q0", 0)
 

@@ -30,6 +30,7 @@ from amqp_server.wire.errors import AmqpError
 Steps = Generator[Future | None, None, Any]
 
 _AT_ONCE_S: Final = 0.001  # in one turn, for all the work that begins inside something else
+_ORDINARY_US: Final = 1000  # so much counted work in a turn is never put off
 _LEAST_SLICE_S: Final = 0.002
 _LONGEST_SLICE_S: Final = 0.006
 
@@ -38,6 +39,7 @@ _LONGEST_SLICE_S: Final = 0.006
 class Chore:
     def __init__(self) -> None:
         self.is_lined_up = False
+        self.waits_for_disk = True  # False for work that adds little, and that consumers need
 
     def step(self) -> bool:
         """Do a little, and more while there is time. Say whether to go on in a later turn."""
@@ -48,6 +50,9 @@ class Chores:
     def __init__(self, journal: Journal, settle: Callable[[], None]) -> None:
         self.now_s: Callable[[], float] = time.perf_counter  # a simulation counts calls instead
         self.longest_slice_s = _LONGEST_SLICE_S
+        self.ordinary_us = _ORDINARY_US
+        self.work_us = 0  # all that has been counted; it only grows
+        self._earlier_us = 0  # of that, before this turn
         self._journal = journal
         self._settle = settle
         self._line: deque[Chore] = deque()
@@ -63,12 +68,13 @@ class Chores:
             chore.is_lined_up = True
             self._line.append(chore)
 
-    def run(self, steps: Steps, is_atomic: bool = False) -> Future:
+    def run(self, steps: Steps, is_atomic: bool = False, waits_for_disk: bool = True) -> Future:
         """The outcome of `steps`. They begin at once, so short ones have ended when this returns.
 
         An `AmqpError` ends them and becomes the future's. What they have done by then stands.
         """
         run = _Run(self, steps, is_atomic and not self._is_in_atomic)
+        run.waits_for_disk = waits_for_disk and not run.is_atomic
         if run.is_atomic:
             self._atomic.append(run)
             if len(self._atomic) > 1:
@@ -83,6 +89,14 @@ class Chores:
         if not self._deadline_s:
             self._open_slice(now_s + _AT_ONCE_S)
         return now_s < self._deadline_s and not self._has_overloaded_disk()
+
+    def count(self, cost_us: int) -> None:
+        """Note about how long a piece of work takes, for `may_go_on`."""
+        self.work_us += cost_us
+
+    def may_go_on(self) -> bool:
+        """`has_time` for work that is counted. A little of it ends at once on any machine."""
+        return self.work_us - self._earlier_us < self.ordinary_us or self.has_time()
 
     def reserve(self, duration_s: float) -> None:
         """Count time that the work in hand will take later in this turn, in a job."""
@@ -105,7 +119,7 @@ class Chores:
 
     def renew(self) -> None:
         """Another turn begins."""
-        self._deadline_s = 0.0
+        self._deadline_s, self._earlier_us = 0.0, self.work_us
 
     def take_turn(self, clients_s: float) -> None:
         """Chores get about as long as clients have had in this turn, so that they keep up."""
@@ -131,8 +145,7 @@ class Chores:
         if was_held_open and not self._journal.is_held_open:
             self._journal.cut()  # or the next atomic chore would make the same syncs wait again
         if has_more or chore.is_lined_up:
-            is_atomic = bool(self._atomic) and chore is self._atomic[0]
-            if self._has_overloaded_disk() and not is_atomic:
+            if chore.waits_for_disk and self._has_overloaded_disk():
                 if chore.is_lined_up:
                     self._line.remove(chore)
                 chore.is_lined_up = True

@@ -93,6 +93,7 @@ def count_steps(chores):
     """Time long work by how often it asks, so that a seed decides where it is interrupted."""
     chores.now_s = partial(next, itertools.count(1, _STEP_S))
     chores.longest_slice_s = 8 * _STEP_S
+    chores.ordinary_us = 4
 
 
 def recover(disk, now_ms):

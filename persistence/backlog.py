@@ -6,8 +6,8 @@ and removals of durable messages are recorded, and recovery replays them through
 `place` and `erase`.
 
 A read can fail in two ways. Messages that are *damaged* are set aside, and the rest go on. If they
-only can't be read now, the backlog is *stalled*: they keep their places, and a read of them raises
-`Unreadable`, without touching the disk, until `retry_read` has brought them in.
+only can't be read now, because the disk has yet to deliver them or has failed to, the backlog is
+*stalled*: they keep their places, and a read of them raises `Unreadable`.
 """
 
 # Compiled with mypyc.
@@ -33,12 +33,16 @@ from amqp_server.persistence.page import (
     Extent,
     Page,
 )
+from amqp_server.persistence.page_reads import MAX_AHEAD
 from amqp_server.persistence.pager import Pager
-from amqp_server.persistence.records import RETURNS, Records
+from amqp_server.persistence.read_ahead import read_following
+from amqp_server.persistence.records import REMOVE, RETURNS, Records
 
 log: Final = logging.getLogger(__name__)
 
-_NO_PAGE: Final = Page(-1, -1)
+_NO_PAGE: Final = Page(-1, -1, -1)
+_KEPT_TAILS: Final = 10  # with more, one that empties is closed
+_MESSAGE_BYTES: Final = 256  # what a message costs in memory besides its body, roughly
 
 
 class ChangeListener:
@@ -70,8 +74,7 @@ class Backlog:
         self.ready = 0
         self.out = 0
         self.damaged = 0  # counted as out, so that they are neither delivered nor removed
-        self.read_error: str | None = None  # while it is stalled
-        self.unreadable_since_ms = NEVER  # kept by whoever calls `retry_read`
+        self.read_error: str | None = None  # while a read that it waits for keeps failing
         self.ready_bytes = 0  # sizes count bodies only
         self.out_bytes = 0
         self.durable_bytes = 0
@@ -89,7 +92,8 @@ class Backlog:
         self._line: list[tuple[int, int]] = []  # heap of (-rank, page number)
         self._dues: list[tuple[int, int]] = []  # heap of (due_ms, page number)
         self._aside: dict[int, int] | None = None  # damaged messages, with their bytes that are out
-        self._awaited: dict[Extent, Page] | None = None  # what it is stalled on, in retry order
+        self._ahead = 0  # how many extents it reads ahead; more each time that it has to wait
+        self._most_pages = 0  # since `pages` was last made anew
 
     def put(self, message: Message, rank: int, durable: bool, due_ms: int = NEVER) -> int:
         """Add a message and return its sequence number."""
@@ -121,7 +125,12 @@ class Backlog:
         page.count += 1
         page.live += 1
         self.received += 1
-        self.pager.charge(page, message)
+        pager = self.pager
+        pager.charge(page, message)
+        pager.note_change(page)
+        if pager.is_congested:
+            count = self.ready + self.out
+            pager.note_put(self.ready_bytes + self.out_bytes + _MESSAGE_BYTES * count)
         self.note_ready(page, 1, len(message.body))
 
     def note_ready(self, page: Page, count: int, body_bytes: int) -> None:
@@ -141,7 +150,9 @@ class Backlog:
             self._tidy()
 
     def add_page(self, number: int, rank: int) -> Page:
-        page = self.pages[number] = Page(number, rank)
+        page = self.pages[number] = Page(self.id, number, rank)
+        self.pager.note_change(page)
+        self._most_pages = max(self._most_pages, len(self.pages))
         self.next_page = max(self.next_page, number + 1)
         return page
 
@@ -208,12 +219,17 @@ class Backlog:
 
     def _load(self, page: Page, extent: Extent) -> None:
         if not extent.is_damaged:
-            self.require_readable(extent)
+            reads = self.pager.reads
+            is_cold = reads.find(extent) is not None
             try:
                 self.pager.load(page, extent)
+                if is_cold:
+                    read_following(reads, self.pages, page, extent, self._ahead)
                 return
-            except Unreadable as error:
-                self.stall(page, extent, error)
+            except Unreadable:
+                if self.read_error is None:
+                    self._ahead = min(2 * self._ahead + 1, MAX_AHEAD)
+                    read_following(reads, self.pages, page, extent, self._ahead)
                 raise
             except DamagedData as error:
                 extent.is_damaged = True
@@ -250,36 +266,6 @@ class Backlog:
         aside, self._aside, self.damaged = self._aside or {}, None, 0
         for seq, body_bytes in aside.items():
             self.give_back(seq, body_bytes, 0)
-
-    def require_readable(self, extent: Extent) -> None:
-        """A bad sector can take seconds to fail, so only `retry_read` tries it again."""
-        if self._awaited is not None and extent in self._awaited:
-            raise Unreadable(self.read_error)
-
-    def stall(self, page: Page, extent: Extent, error: Unreadable) -> None:
-        if self._awaited is None:
-            self._awaited = {}
-        self._awaited[extent] = page
-        self.read_error = str(error)
-        if self.pager.on_stall is not None:
-            self.pager.on_stall(self.id)
-
-    def retry_read(self) -> bool:
-        """Try one of the extents that it is stalled on, and say whether that wait is over."""
-        awaited = self._awaited
-        if awaited is None:
-            return True
-        extent = next(iter(awaited))
-        page = awaited.pop(extent)
-        if self.pages.get(page.number) is page and extent in page.extents and page.live_in(extent):
-            try:
-                self._load(page, extent)
-            except Unreadable:
-                return False
-            page.recently_used = True
-        if not awaited:
-            self._awaited = self.read_error = None
-        return True
 
     def take(self, seq: int, body_bytes: int) -> bool:
         """Make a ready message out, and say whether it may have been delivered before."""
@@ -347,11 +333,20 @@ class Backlog:
         self._close_if_done(page)
 
     def _close_if_done(self, page: Page) -> None:
-        if not page.live and not page.is_tail:
-            self.pager.release(page)
-            del self.pages[page.number]
-            self._recent = _NO_PAGE
-            self._tidy()
+        if page.live:
+            return
+        if page.is_tail:
+            if len(self._tails) <= _KEPT_TAILS:
+                return
+            del self._tails[page.rank]
+            self._tail = _NO_PAGE
+        self.pager.release(page)
+        del self.pages[page.number]
+        self._recent = _NO_PAGE
+        self._tidy()
+        if self._most_pages > 4 * len(self.pages) + 16:  # a dict keeps the room that it once needed
+            self.pages, self._tails = dict(self.pages.items()), dict(self._tails.items())
+            self._most_pages = len(self.pages)
 
     def _tidy(self) -> None:
         """Rebuild the heaps once they are mostly entries that no longer count."""
@@ -366,16 +361,32 @@ class Backlog:
         if self.tap is not None:
             self.tap.purge()
         unrecorded_bytes = self.durable_bytes - self._durable_out_bytes
+        removed: list[object] = []
         for page in list(self.pages.values()):
+            if page.ready and page.ready == page.live:
+                if page.durable:  # the first record carries the size of all
+                    run = [page.seq(page.cursor), page.count - page.cursor, unrecorded_bytes]
+                    self.records.add([REMOVE, self.id, *run, False])
+                    unrecorded_bytes = 0
+                self._erase_all(page, removed)
             while page.ready:
                 slot = page.first_ready()
-                if page.states[slot] & DURABLE:  # the first record carries the size of all
+                if page.states[slot] & DURABLE:
                     self.records.remove(self.id, page.seq(slot), unrecorded_bytes, False)
                     unrecorded_bytes = 0
                 self.erase(page, slot)
+        self.pager.on_mass_removal(removed)
         self.ready_bytes = 0
         self.durable_bytes = self._durable_out_bytes
         return count
+
+    def _erase_all(self, page: Page, removed: list[object]) -> None:
+        """None of the page's messages is out."""
+        self.pager.discard_all(page, removed)
+        self.ready -= page.ready
+        page.ready = page.live = page.durable = 0
+        page.states, page.returns = bytearray(page.count), None
+        self._close_if_done(page)
 
     def returns_of(self, seq: int) -> int:
         return self._page(seq).returns_of(seq & SLOT_MASK)
@@ -383,6 +394,7 @@ class Backlog:
     def set_returns(self, seq: int, count: int) -> None:
         page, slot = self._page(seq), seq & SLOT_MASK
         page.set_returns(slot, count)
+        self.pager.note_change(page)
         if self.tap is not None:
             self.tap.set_returns(seq, count)
         if page.states[slot] & DURABLE:
@@ -403,12 +415,18 @@ class Backlog:
         self.due_ms = self._dues[0][0] if self._dues else NEVER
         return found
 
+    def pages_due_first(self, count: int) -> list[Page]:
+        """Roughly that many, and roughly the first."""
+        numbers = dict.fromkeys([number for _, number in self._dues[:count]])
+        return [self.pages[number] for number in numbers if number in self.pages]
+
     def clear(self) -> None:
         """Forget every message. Only the store calls this, when it drops the backlog."""
+        removed: list[object] = []
         for page in self.pages.values():
-            self.pager.freed_bytes += page.slot_disk_bytes * page.live
-            self.pager.release(page)
+            self.pager.discard_all(page, removed)
         self.pages.clear()
+        self.pager.on_mass_removal(removed)
         self.ready = self.out = self.ready_bytes = self.out_bytes = self.damaged = 0
-        self._aside = self._awaited = self.read_error = None
+        self._aside = self.read_error = None
         self.due_ms = NEVER

@@ -7,6 +7,7 @@ from __future__ import annotations
 from typing import Final
 
 from amqp_server.persistence.backlog import Backlog
+from amqp_server.persistence.holes import insert
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.persistence.page import (
     DURABLE,
@@ -46,7 +47,7 @@ def place_at(
 
 
 def _fill_hole(backlog: Backlog, page: Page, slot: int, durable: bool, message: Message) -> None:
-    backlog.pager.insert(page, slot, message)
+    insert(backlog.pager, page, slot, message)
     page.states[slot] = READY | DURABLE if durable else READY
     page.live += 1
     page.cursor = min(page.cursor, slot)
@@ -66,9 +67,9 @@ def is_damaged(page: Page, slot: int) -> bool:
 
 
 def heal(backlog: Backlog, page: Page, slot: int, message: Message) -> None:
-    """Replace a damaged message with an intact one. A failed write raises `OSError`."""
+    """Replace a damaged message with an intact one. Raises `Unreadable`."""
     seq, records = page.seq(slot), backlog.records
-    backlog.pager.insert(page, slot, message)
+    insert(backlog.pager, page, slot, message)
     page.agenda = None
     if message.due_ms != NEVER:
         page.scattered = True

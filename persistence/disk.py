@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from amqp_server.persistence.errors import StorageError, SyncFailed
 
@@ -17,6 +17,9 @@ _MAX_PARTS = 1024  # of one system call
 
 class File(Protocol):
     def read(self, offset: int, size_bytes: int) -> bytes: ...
+
+    def read_cached(self, offset: int, size_bytes: int) -> bytes | None:
+        """The bytes, if the system has them all in memory. It never waits for the disk."""
 
     def write(self, offset: int, *parts: bytes) -> None:
         """Write all of it or raise `OSError`, which may leave some of it written."""
@@ -99,12 +102,29 @@ def numbers_named(disk: Disk, prefix: str) -> list[int]:
     return sorted(int(rest) for first, _, rest in parts if first == prefix and rest.isdecimal())
 
 
+class DiskCall:
+    """A system call that may wait for the disk. While it lasts, it is in `under_way`."""
+
+    under_way: ClassVar[set["DiskCall"]] = set()
+
+    def __init__(self, action: str, path: Path) -> None:
+        self.action = action
+        self.path = path
+
+    def __enter__(self) -> None:
+        self.under_way.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.under_way.remove(self)
+
+
 def _sync(descriptor: int, path: Path) -> None:
     try:
-        if sys.platform == "darwin":  # its fsync stops at the drive's cache
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        else:
-            os.fdatasync(descriptor)
+        with DiskCall("sync", path):
+            if sys.platform == "darwin":  # its fsync stops at the drive's cache
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            else:
+                os.fdatasync(descriptor)
     except OSError as error:
         raise SyncFailed(f"cannot sync {path}: {error.strerror}") from error
 
@@ -112,15 +132,27 @@ def _sync(descriptor: int, path: Path) -> None:
 class _LocalFile:
     def __init__(self, path: Path, flags: int) -> None:
         self._path = path
-        self._descriptor = os.open(path, os.O_RDWR | flags, 0o600)
+        with DiskCall("open", path):
+            self._descriptor = os.open(path, os.O_RDWR | flags, 0o600)
 
     def read(self, offset: int, size_bytes: int) -> bytes:
-        return os.pread(self._descriptor, size_bytes, offset)
+        with DiskCall("read", self._path):
+            return os.pread(self._descriptor, size_bytes, offset)
+
+    def read_cached(self, offset: int, size_bytes: int) -> bytes | None:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # also where the file system can't tell
+                data = bytearray(size_bytes)
+                if os.preadv(self._descriptor, [data], offset, os.RWF_NOWAIT) == size_bytes:
+                    return bytes(data)
+        return None
 
     def write(self, offset: int, *parts: bytes) -> None:
         for at in range(0, len(parts), _MAX_PARTS):
             some = parts[at : at + _MAX_PARTS]
-            written, size_bytes = os.pwritev(self._descriptor, some, offset), sum(map(len, some))
+            with DiskCall("write", self._path):
+                written = os.pwritev(self._descriptor, some, offset)
+            size_bytes = sum(map(len, some))
             if written < size_bytes:
                 self.write(offset + written, b"".join(some)[written:])
             offset += size_bytes
@@ -130,7 +162,7 @@ class _LocalFile:
 
     def uncache(self, end: int) -> None:
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), DiskCall("write", self._path):
                 os.posix_fadvise(self._descriptor, 0, end, os.POSIX_FADV_DONTNEED)
 
     def sync(self) -> None:
@@ -216,18 +248,21 @@ class Directory:
 
     def rename(self, old: str, new: str) -> None:
         self._before_change()
-        (self.path / old).rename(self.path / new)
+        with DiskCall("rename", self.path / old):
+            (self.path / old).rename(self.path / new)
 
     def delete(self, name: str) -> None:
         self._before_change()
-        (self.path / name).unlink(missing_ok=True)
+        with DiskCall("delete", self.path / name):
+            (self.path / name).unlink(missing_ok=True)
 
     def sync(self) -> None:
         self._before_change()
         _sync(self._descriptor, self.path)
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self.path).free
+        with DiskCall("look at", self.path):
+            return shutil.disk_usage(self.path).free
 
     def close(self) -> None:
         if self._lock_file is not None:

@@ -23,9 +23,12 @@ from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import DamagedData, Unreadable
 from amqp_server.persistence.message import NEVER
 from amqp_server.persistence.page import GONE, READY, SLOT_BITS, SLOT_MASK, Agenda, Extent, Page
+from amqp_server.persistence.page_reads import MAX_AHEAD
 from amqp_server.persistence.pager import StoredExtent
+from amqp_server.persistence.read_ahead import read_due
 
 _DUE_SHIFT: Final = SLOT_BITS + 1
+_AHEAD_MS: Final = 100
 _ANSWER_BYTES: Final = 4 * 1024 * 1024  # the caller may hold them all in memory
 
 
@@ -72,7 +75,7 @@ def _agenda_of(backlog: Backlog, page: Page) -> Agenda:
 
 def _pick(backlog: Backlog, page: Page, extent: Extent, agenda: Agenda, limit_ms: int) -> None:
     """Load only what is due: the rest would be paged out again long before its own time."""
-    stored = StoredExtent(backlog.pager, extent)
+    stored = StoredExtent(backlog.pager, page, extent)
     picked: list[int] = []
     earliest_ms, staying_ms, next_ms, next_slot = NEVER, NEVER, NEVER, 0
     for slot in range(extent.first, extent.end):
@@ -100,13 +103,9 @@ def _open(backlog: Backlog, page: Page, slot: int, agenda: Agenda, limit_ms: int
     if extent is None or not extent.first <= slot < extent.end:
         return
     if page.scattered and not extent.is_damaged and page.has_ready_on_disk(extent):
-        backlog.require_readable(extent)
         try:
             _pick(backlog, page, extent, agenda, limit_ms)
             return
-        except Unreadable as error:
-            backlog.stall(page, extent, error)
-            raise
         except DamagedData:
             pass  # reading it through the backlog reports it, and sets its messages aside
     _add_slots(backlog, page, agenda, extent.first, extent.end)
@@ -146,6 +145,8 @@ def _look(backlog: Backlog, now_ms: int) -> list[int]:
     except Unreadable:
         page.agenda = None  # it is half changed
         backlog.note_due(page, first_ms)
+        if page.scattered and backlog.read_error is None:
+            read_due(backlog.pager.reads, backlog.pages_due_first(MAX_AHEAD), now_ms + _AHEAD_MS)
         raise
 
 

@@ -10,7 +10,7 @@ class SyncFailed(StorageError):
 
 
 class Unreadable(StorageError):
-    """Stored messages can't be read now. That may pass, so nothing is given up for it."""
+    """Stored messages can't be had now: their read is under way, or will be tried again."""
 
 
 class DamagedData(StorageError):

@@ -11,13 +11,18 @@ from amqp_server.persistence.page import Page
 _MAX_COPY_BYTES: Final = 256 * 1024 * 1024  # in one checkpoint
 
 
-def survey(pages: list[Page], live_bytes: dict[int, int]) -> None:
-    """Forget the extents with no message left, and add the others' share to their file."""
-    for page in pages:
-        if page.live < page.count:
-            page.extents = [extent for extent in page.extents if page.live_in(extent)]
-        for extent in page.extents:
-            share = extent.size_bytes * page.live_in(extent) // (extent.end - extent.first)
+def files_of(page: Page) -> set[int]:
+    """Forget the extents with no message left, and give the files of the others."""
+    if page.live < page.count:
+        page.extents = [extent for extent in page.extents if page.live_in(extent)]
+    return {extent.file for extent in page.extents}
+
+
+def survey(page: Page, live_bytes: dict[int, int]) -> None:
+    """Add to each file the share of the page's extents that is alive."""
+    for extent in page.extents:
+        if live := page.live_in(extent):
+            share = extent.size_bytes * live // (extent.end - extent.first)
             live_bytes[extent.file] = live_bytes.get(extent.file, 0) + share
 
 

@@ -45,7 +45,7 @@ class Inspection:
         for backlog in self.store.backlogs.values():
             self._check_backlog(backlog)
         self._found_backlogs = set(self.store.backlogs)
-        self.store.pager.files.close()
+        self.store.pager.reads.close()
 
     def _check_format(self) -> None:
         if not {recovery.FORMAT_NAME, snapshot.NAME} & set(self._disk.names()):
@@ -66,7 +66,7 @@ class Inspection:
 
         def read(_: Backlog, page: Page, extent: Extent) -> list[Message | None] | None:
             try:
-                return unpack_messages(self.store.pager.files.read(extent))
+                return unpack_messages(self.store.pager.files.read_now(extent))
             except DamagedData as error:
                 failures.append((page, extent, error.problem))
                 return None

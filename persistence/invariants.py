@@ -18,7 +18,7 @@ ReadExtent = Callable[[Backlog, Page, Extent], list[Message | None] | None]
 
 
 def read_extent(backlog: Backlog, page: Page, extent: Extent) -> list[Message | None] | None:
-    return None if extent.is_damaged else unpack_messages(backlog.pager.files.read(extent))
+    return None if extent.is_damaged else unpack_messages(backlog.pager.files.read_now(extent))
 
 
 def check_store(store: Store) -> list[str]:

@@ -16,6 +16,7 @@ from amqp_server.persistence.packing import PartPacker
 from amqp_server.persistence.records import Records
 
 MAX_UNSYNCED_BYTES: Final = 8 * 1024 * 1024
+_PACK_AHEAD_ITEMS: Final = 20_000
 
 
 class Journal:
@@ -30,6 +31,8 @@ class Journal:
         self._unsynced: deque[Batch] = deque()
         self._unsynced_bytes = 0
         self._packer = PartPacker()
+        self._packed: list[bytes] = []  # the start of the forming batch
+        self._packed_items = 0
 
     def position(self) -> int:
         """The position at which everything recorded so far is safe."""
@@ -43,19 +46,28 @@ class Journal:
     def is_congested(self) -> bool:
         return self.records.size_bytes + self._unsynced_bytes > MAX_UNSYNCED_BYTES
 
-    def load(self) -> int:
-        """A number that changes whenever something is recorded."""
-        return self.records.size_bytes
+    def pack_ahead(self) -> None:
+        """Call this in each turn, so that no turn has to pack all of a large batch."""
+        if self.records.count_items() > _PACK_AHEAD_ITEMS:
+            items = self.records.take_so_far()
+            self._packed += self._packer.pack_items(items)
+            self._packed_items += len(items)
 
     def cut(self) -> None:
         """End the batch that is forming. With no records in it, it is a seal."""
         number = self.records.number
-        items = self.records.take()
-        batch = frame_batch(self.salt, self.file_number, number, self._packer.pack(items))
+        items, packer = self.records.take(), self._packer
+        count = self._packed_items + len(items)
+        if self._packed:
+            payload = [packer.header(count), *self._packed, *packer.pack_items(items)]
+            self._packed, self._packed_items = [], 0
+        else:
+            payload = packer.pack(items)
+        batch = frame_batch(self.salt, self.file_number, number, payload)
         self._unsynced.append(batch)
         self._unsynced_bytes += batch.size_bytes
         self.size_bytes += batch.size_bytes
-        self.sealed = not items
+        self.sealed = not count
 
     def next_batch(self) -> Batch | None:
         """The batch to write now. It is offered again until it is marked as synced."""

@@ -15,9 +15,9 @@ _KEPT_BYTES: Final = 8 * 1024 * 1024
 _BIN_32: Final = b"\xc6"
 
 
-def bytes_header(data: bytes) -> bytes:
-    """What stands before `data` in its packed form."""
-    return _BIN_32 + len(data).to_bytes(4)
+def bytes_header(size_bytes: int) -> bytes:
+    """What stands before that many bytes in their packed form."""
+    return _BIN_32 + size_bytes.to_bytes(4)
 
 
 def size_of(parts: list[bytes]) -> int:
@@ -48,15 +48,26 @@ class PartPacker:
         large = [at for at in range(len(items)) if _holds_large(items[at])]
         if not large:
             return [self.pack_whole(items)]
-        parts: list[bytes] = [self._packer.pack_array_header(len(items))]
+        parts: list[bytes] = [self.header(len(items))]
         start = 0
         for at in large:
             item: Any = items[at]
             parts.append(self._pack_run(items[start:at]))
-            parts += [bytes_header(item), item] if isinstance(item, bytes) else self.pack([*item])
+            parts += (
+                [bytes_header(len(item)), item] if isinstance(item, bytes) else self.pack([*item])
+            )
             start = at + 1
         parts.append(self._pack_run(items[start:]))
         return [part for part in parts if part]
+
+    def pack_items(self, items: list[object]) -> list[bytes]:
+        """The same without the list's header, for a list that will grow."""
+        parts = self.pack(items)
+        return [parts[0][len(self.header(len(items))) :], *parts[1:]]
+
+    def header(self, count: int) -> bytes:
+        header: bytes = self._packer.pack_array_header(count)
+        return header
 
     def pack_whole(self, value: object) -> bytes:
         packed: bytes = self._packer.pack(value)
@@ -65,4 +76,4 @@ class PartPacker:
         return packed
 
     def _pack_run(self, items: Sequence[object]) -> bytes:
-        return self.pack_whole(items)[len(self._packer.pack_array_header(len(items))) :]
+        return self.pack_whole(items)[len(self.header(len(items))) :]

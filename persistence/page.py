@@ -59,7 +59,8 @@ class Agenda:
 
 @mypyc_attr(acyclic=True)
 class Page:
-    def __init__(self, number: int, rank: int) -> None:
+    def __init__(self, backlog_id: int, number: int, rank: int) -> None:
+        self.backlog_id = backlog_id
         self.number = number
         self.rank = rank
         self.states = bytearray()
@@ -81,6 +82,7 @@ class Page:
         self.memory_bytes = 0
         self.listed = False  # in the pager's list
         self.recently_used = False
+        self.is_packed = True  # false once a checkpoint has been told that it has changed
 
         self.saved = 0
         self.extents: list[Extent] = []
@@ -135,6 +137,16 @@ class Page:
         if self.live == self.count:
             return slots
         return slots - self.states.count(GONE, extent.first, extent.end)
+
+    def needs(self, extent: Extent) -> bool:
+        return extent in self.extents and self.live_in(extent) > 0
+
+    def has_on_disk(self, extent: Extent) -> bool:
+        """Whether the last message that is left of this extent is only on disk."""
+        for slot in range(extent.end - 1, extent.first - 1, -1):
+            if self.states[slot] != GONE:
+                return self.in_memory(slot) is None
+        return False
 
     def has_ready_on_disk(self, extent: Extent) -> bool:
         """Whether a ready message of this extent is only on disk."""

@@ -1,13 +1,14 @@
 """Keep the messages of all backlogs within one memory budget.
 
 Over the budget, the page that has been in memory longest is written out, unless it is being
-consumed from. That goes an extent at a time, so a turn writes about as much as it has taken in.
+consumed from. That goes an extent at a time, so a turn packs about as much as it has taken in.
 An extent is a msgpack list with six items a slot, nil for a slot that is gone:
 
     address, header, body, time_ms, notes, due_ms
 
-Reads and writes here wait only for the system's cache, and happen within the turn. Whatever
-reads raises `DamagedData` or `Unreadable`, and has then changed no message.
+Nothing here waits for the disk. Whatever reads raises `DamagedData` or `Unreadable`, and has then
+changed no message. If the disk can't write as fast as messages come, the pager is *congested*, and
+whoever adds to a long backlog should wait. If a write fails, its messages are taken back.
 """
 
 # Compiled with mypyc.
@@ -20,18 +21,21 @@ from typing import Any, Final
 
 import msgpack
 
-from amqp_server.persistence.errors import DamagedData
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.persistence.packing import PartPacker
 from amqp_server.persistence.page import GONE, Extent, Page
-from amqp_server.persistence.page_files import PageFiles
+from amqp_server.persistence.page_files import PageFiles, Write
+from amqp_server.persistence.page_reads import PageReads
 
 BUDGET_BYTES: Final = 32 * 1024 * 1024
+MAX_WAITING_BYTES: Final = 4 * 1024 * 1024  # of extents, while others are being written
+_SLACK_BYTES: Final = 4 * 1024 * 1024  # over the budget, before it is congested
+_SHORT_BACKLOG_BYTES: Final = 256 * 1024
+_MAX_BYTES_AT_ONCE: Final = 4 * 1024 * 1024
+_MAX_PAGES_AT_ONCE: Final = 1000
 _EXTENT_BYTES: Final = 96 * 1024
 _SCATTERED_EXTENT_BYTES: Final = 16 * 1024  # each message that falls due costs a read
-_UNSAVE_BYTES: Final = 4 * 1024 * 1024
 _ITEMS: Final = 6
-_NO_CHECKSUM: Final = -1  # no bytes have it
 _GONE_ITEMS: Final[list[object]] = [None] * _ITEMS
 
 
@@ -47,22 +51,15 @@ def unpack_messages(data: bytes) -> list[Message | None]:
     return [None if items[at] is None else _message_at(items, at) for at in starts]
 
 
-def _damaged_part(extent: Extent, first: int, end: int) -> Extent:
-    """Its slots no longer line up with its bytes, so it must never pass for intact."""
-    part = Extent(first, end, extent.time_ms, extent.due_ms)
-    part.file, part.offset, part.size_bytes = extent.file, extent.offset, extent.size_bytes
-    part.checksum, part.is_damaged = _NO_CHECKSUM, True
-    return part
-
-
 class StoredExtent:
     """An extent that is read for a few of its messages."""
 
-    def __init__(self, pager: Pager, extent: Extent) -> None:
-        pager.relieve()
+    def __init__(self, pager: Pager, page: Page, extent: Extent) -> None:
+        self._items: list[Any] = msgpack.unpackb(pager.reads.get(page, extent))
+        pager.reads.keep_while_there_is_room(extent)
         self._pager = pager
         self._first = extent.first
-        self._items: list[Any] = msgpack.unpackb(pager.files.read(extent))
+        pager.relieve()
 
     def due_ms(self, slot: int) -> int:
         due_ms: int = self._items[(slot - self._first) * _ITEMS + 5]
@@ -78,13 +75,21 @@ class StoredExtent:
 class Pager:
     def __init__(self, files: PageFiles, budget_bytes: int) -> None:
         self.files = files
+        self.reads = PageReads(files)
         self.budget_bytes = budget_bytes
         self.memory_bytes = 0
         self.freed_bytes = 0  # roughly, in the page files, since the last checkpoint
         self.write_error: OSError | None = None  # no paging out until someone clears it
+        self.failed_writes = 0
+        self.last_write_error = OSError()
+        self.is_congested = False
+        self.crowding_puts = 0  # those to long backlogs while it was congested
         self.pages: OrderedDict[Page, None] = OrderedDict()  # those that may hold messages
-        self.on_stall: Callable[[int], None] | None = None  # gets the id of a backlog that waits
+        self.changed: list[Page] | None = None  # since the running checkpoint has packed them
+        # Gets what has left in one go, and may take its time to free that.
+        self.on_mass_removal: Callable[[list[object]], None] = lambda objects: None
         self._packer = PartPacker()
+        files.on_failure = self._take_back
 
     def charge(self, page: Page, message: Message) -> None:
         size_bytes = message.memory_bytes
@@ -94,8 +99,22 @@ class Pager:
             page.listed = True
             self.pages[page] = None
 
+    def note_change(self, page: Page) -> None:
+        """Call this for each change to what a snapshot would hold of the page, flags aside."""
+        if page.is_packed:
+            page.is_packed = False
+            if self.changed is not None:
+                self.changed.append(page)
+
+    def note_put(self, backlog_bytes: int) -> None:
+        """While it is congested. A queue that is kept short needs no disk, unless many are."""
+        is_far_over = self.memory_bytes > 2 * (self.budget_bytes + _SLACK_BYTES)
+        if backlog_bytes > (0 if is_far_over else _SHORT_BACKLOG_BYTES):
+            self.crowding_puts += 1
+
     def discard(self, page: Page, slot: int) -> None:
         """The message in this slot is gone."""
+        self.note_change(page)
         if slot < page.saved:
             self.freed_bytes += page.slot_disk_bytes
         message = page.in_memory(slot)
@@ -107,6 +126,14 @@ class Pager:
             if not page.memory_bytes:
                 page.forget_messages()
 
+    def discard_all(self, page: Page, removed: list[object]) -> None:
+        """All its messages are gone. What takes time to free is added to `removed`."""
+        self.note_change(page)
+        self.freed_bytes += page.slot_disk_bytes * page.live
+        removed.append([page, page.messages, page.extents])
+        page.extents = []
+        self.release(page)
+
     def release(self, page: Page) -> None:
         """Drop a page's messages from memory."""
         self.memory_bytes -= page.memory_bytes
@@ -116,19 +143,34 @@ class Pager:
             page.listed = False
             del self.pages[page]
 
-    def relieve(self) -> None:
-        """Page out until the budget holds, or the disk refuses."""
-        while self.memory_bytes > self.budget_bytes and self.write_error is None:
-            page = next(iter(self.pages))
-            if page.recently_used:
-                page.recently_used = False
-                self.pages.move_to_end(page)
-                continue
-            try:
-                self.save_next(page)
-                self._release_saved(page)
-            except OSError as error:
-                self.write_error = error
+    def relieve(self) -> bool:
+        """Page out some of what is over the budget. Say whether to go on without a pause."""
+        goal_bytes = max(self.budget_bytes, self.memory_bytes - _MAX_BYTES_AT_ONCE)
+        can_go_on = True
+        for _ in range(_MAX_PAGES_AT_ONCE):
+            if not can_go_on or self.memory_bytes <= goal_bytes:
+                break
+            can_go_on = self._page_out_next()
+        if self.write_error is None:
+            self.files.flush()
+        self.is_congested = self.memory_bytes > self.budget_bytes + _SLACK_BYTES
+        return can_go_on and self.memory_bytes > self.budget_bytes
+
+    def _page_out_next(self) -> bool:
+        page = next(iter(self.pages))
+        if page.recently_used:
+            page.recently_used = False
+            self.pages.move_to_end(page)
+            return True
+        if page.saved < page.count:
+            if self.write_error is not None:
+                return False
+            if self.files.waiting_bytes >= MAX_WAITING_BYTES:
+                self.files.flush()
+                return not self.files.is_writing
+            self.save_next(page)
+        self._release_saved(page)
+        return True
 
     def _release_saved(self, page: Page) -> None:
         if page.saved == page.count:
@@ -140,10 +182,10 @@ class Pager:
         page.memory_bytes -= size_bytes
         self.memory_bytes -= size_bytes
 
-    def save_next(self, page: Page) -> int:
-        """Write an extent of the messages that are only in memory, and return its size."""
+    def save_next(self, page: Page) -> None:
+        """Make an extent of the next messages that are only in memory."""
         limit = _SCATTERED_EXTENT_BYTES if page.scattered else _EXTENT_BYTES
-        slot, size_bytes, written_bytes = page.saved, 0, 0
+        slot, size_bytes = page.saved, 0
         messages: list[Message | None] = []
         while slot < page.count and size_bytes < limit:
             message = page.in_memory(slot)
@@ -153,14 +195,13 @@ class Pager:
                 messages.append(message)
             slot += 1
         if messages:
-            extent = self._write(slot - len(messages), messages)
+            extent = self.write(page, slot - len(messages), messages).extent
             page.extents.append(extent)
-            written_bytes = extent.size_bytes
-            page.slot_disk_bytes = written_bytes // len(messages)
+            page.slot_disk_bytes = extent.size_bytes // len(messages)
         page.saved = slot
-        return written_bytes
 
-    def _write(self, first: int, messages: list[Message | None]) -> Extent:
+    def write(self, page: Page, first: int, messages: list[Message | None]) -> Write:
+        """The caller puts its extent in the page."""
         extent = Extent(first, first + len(messages), NEVER, NEVER)
         items: list[object] = []
         for message in messages:
@@ -175,20 +216,53 @@ class Pager:
             items.append(message.time_ms)
             items.append(message.notes)
             items.append(message.due_ms)
-        self.files.append(extent, self._packer.pack(items))
-        return extent
+        write = Write(page, extent, self._packer.pack(items))
+        self.files.append(write)
+        self.note_change(page)
+        return write
+
+    def _take_back(self, writes: list[Write], error: OSError) -> None:
+        """Undo them, so that a full disk need find no room for what is consumed meanwhile."""
+        self.write_error = self.last_write_error = error
+        self.failed_writes += 1
+        for write in reversed(writes):
+            page, extent = write.page, write.extent
+            if extent not in page.extents:
+                continue
+            if write.original is not None:
+                page.extents[page.extents.index(extent)] = write.original
+            elif extent is page.extents[-1]:
+                self.hold_all(page, page.extents.pop(), b"".join(write.parts))
+                page.saved, page.agenda = extent.first, None
+            elif page.live_in(extent):  # it fills a hole among others that are on disk
+                self.files.append(write)
+            else:
+                page.extents.remove(extent)
 
     def load(self, page: Page, extent: Extent) -> None:
-        """Bring an extent's messages into memory."""
+        """Bring an extent's messages into memory, and make room for them."""
+        data = self.reads.get(page, extent)
         self.relieve()
-        if self.memory_bytes > self.budget_bytes:  # the disk is full, but consumers go on
-            for saved in [each for each in self.pages if each.saved == each.count]:
-                self.release(saved)
-        self._read_in(page, extent)
+        if self.is_congested and (self.write_error is not None or self.files.is_writing):
+            self._release_clean_pages()
+        self.hold_all(page, extent, data)
 
-    def _read_in(self, page: Page, extent: Extent) -> None:
+    def _release_clean_pages(self) -> None:
+        """Consumers go on while nothing can be written, and what they have read must not stay."""
+        clean: list[Page] = []
+        for at, page in enumerate(reversed(self.pages)):
+            if at == _MAX_PAGES_AT_ONCE:
+                break
+            if page.saved == page.count and not page.recently_used:
+                clean.append(page)
+            page.recently_used = False
+        for page in clean:
+            self.release(page)
+
+    def hold_all(self, page: Page, extent: Extent, data: bytes) -> None:
+        self.reads.forget(extent)
         slot = extent.first
-        for message in unpack_messages(self.files.read(extent)):
+        for message in unpack_messages(data):
             if message is not None and page.states[slot] != GONE and page.in_memory(slot) is None:
                 page.hold(slot, message)
                 self.charge(page, message)
@@ -196,58 +270,11 @@ class Pager:
 
     def rewrite(self, page: Page, extent: Extent) -> None:
         """Copy what is alive in an extent to the current file."""
-        if extent not in page.extents:  # an insertion has rewritten it meanwhile
-            return
-        messages = unpack_messages(self.files.read(extent))
+        messages = unpack_messages(self.reads.get(page, extent))
+        self.reads.forget(extent)
         for at in range(len(messages)):
             if page.states[extent.first + at] == GONE:
                 messages[at] = None
-        page.extents[page.extents.index(extent)] = self._write(extent.first, messages)
-
-    def insert(self, page: Page, slot: int, message: Message) -> None:
-        """Keep a message for a slot that was gone or damaged. A failed write raises `OSError`."""
-        if slot < page.saved:
-            at = len([extent for extent in page.extents if extent.end <= slot])
-            if not self._unsave(page, at, slot):
-                self._insert_on_disk(page, at, slot, message)
-                return
-        page.hold(slot, message)
-        self.charge(page, message)
-
-    def _unsave(self, page: Page, at: int, slot: int) -> bool:
-        """Move the extents from `at` on back into memory, unless they are large or damaged.
-
-        Holes come in series. In memory, they cost one more write of the page between them.
-        """
-        later = page.extents[at:]
-        size_bytes = sum([extent.size_bytes for extent in later])
-        if size_bytes > _UNSAVE_BYTES or any(extent.is_damaged for extent in later):
-            return False
-        for extent in later:
-            try:
-                self._read_in(page, extent)
-            except DamagedData:
-                extent.is_damaged = True
-                return False
-        page.extents = page.extents[:at]
-        page.saved = min(slot, later[0].first) if later else slot
-        self.freed_bytes += size_bytes
-        return True
-
-    def _insert_on_disk(self, page: Page, at: int, slot: int, message: Message) -> None:
-        if page.extents[at].first > slot:
-            page.extents.insert(at, self._write(slot, [message]))
-            return
-        old = page.extents[at]
-        try:
-            messages = None if old.is_damaged else unpack_messages(self.files.read(old))
-        except DamagedData:
-            messages = None
-        if messages is None:
-            sides = [_damaged_part(old, old.first, slot), _damaged_part(old, slot + 1, old.end)]
-            before, after = [[side] if page.live_in(side) else [] for side in sides]
-            page.extents[at : at + 1] = [*before, self._write(slot, [message]), *after]
-        else:
-            messages[slot - old.first] = message
-            page.extents[at] = self._write(old.first, messages)
-            self.freed_bytes += old.size_bytes
+        write = self.write(page, extent.first, messages)
+        write.original = extent
+        page.extents[page.extents.index(extent)] = write.extent

@@ -108,6 +108,14 @@ class Records:
             items.append(self._run_acknowledged)
             self._run_count = self._run_bytes = 0
 
+    def count_items(self) -> int:
+        return len(self._items)
+
+    def take_so_far(self) -> list[object]:
+        """The batch goes on."""
+        items, self._items = self._items, []
+        return items
+
     def take(self) -> list[object]:
         """End this batch and begin the next."""
         self.end_run()

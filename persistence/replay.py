@@ -50,7 +50,8 @@ def replay(store: Store, payload: memoryview) -> None:
             place_at(backlog, operands[1], operands[2], True, operands[3] or NEVER, message)
         elif operands[0] in store.backlogs:
             _change(store, store.backlogs[operands[0]], operation, operands)
-    store.pager.relieve()
+    while store.pager.relieve():
+        pass
 
 
 def _change(store: Store, backlog: Backlog, operation: int, operands: list[Any]) -> None:

@@ -57,6 +57,9 @@ class _RetryingFile:
         bad_offsets.add(offset)
         return bytes(BLOCK_BYTES)
 
+    def read_cached(self, offset: int, size_bytes: int) -> bytes | None:
+        return self._file.read_cached(offset, size_bytes)
+
     def write(self, offset: int, *parts: bytes) -> None:
         self._file.write(offset, *parts)
 

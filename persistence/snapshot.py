@@ -18,6 +18,8 @@ from __future__ import annotations
 
 import logging
 import zlib
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, Final, NamedTuple
 
 import msgpack
@@ -43,6 +45,7 @@ log: Final = logging.getLogger(__name__)
 
 NAME: Final = "snapshot"
 _EXTENT_BYTES: Final = 64
+_PIECES_AT_ONCE: Final = 500
 _DUE_TIMES_HOLD: Final[bytes] = msgpack.packb(["due times hold"])
 
 
@@ -52,11 +55,7 @@ class Snapshot(NamedTuple):
     next_batch: int
     next_backlog: int
     definitions: dict[bytes, bytes]
-    backlogs: list[bytes]  # each from `pack_backlog`
-
-
-def vouch_for_due_times(snapshot: Snapshot) -> None:
-    snapshot.definitions[_DUE_TIMES_HOLD] = msgpack.packb(snapshot.journal_file)
+    backlogs: list[bytes]  # each packed
 
 
 def pop_voucher(snapshot: Snapshot) -> bool:
@@ -65,21 +64,34 @@ def pop_voucher(snapshot: Snapshot) -> bool:
     return voucher is not None and msgpack.unpackb(voucher) == snapshot.journal_file
 
 
-def _compress(snapshot: Snapshot) -> list[bytes]:
-    """Piece by piece, because packing it whole would hold two more copies of every backlog."""
-    packer, stream = msgpack.Packer(), zlib.compressobj(1)
-    head = [packer.pack_array_header(len(snapshot)), *map(packer.pack, snapshot[:-1])]
-    pieces = [*head, packer.pack_array_header(len(snapshot.backlogs))]
-    for backlog in snapshot.backlogs:
-        pieces += [bytes_header(backlog), backlog]
-    compressed = [stream.compress(piece) for piece in pieces]
-    return [part for part in compressed if part] + [stream.flush()]
+def _head_pieces(snapshot: Snapshot, backlogs: int) -> Iterator[bytes]:
+    """All up to the first backlog."""
+    packer, definitions = msgpack.Packer(), snapshot.definitions
+    yield packer.pack_array_header(len(snapshot))
+    for field in snapshot[:-2]:
+        yield packer.pack(field)
+    yield packer.pack_map_header(len(definitions))
+    for key, value in definitions.items():
+        yield packer.pack(key) + packer.pack(value)
+    yield packer.pack_array_header(backlogs)
+
+
+def _write_pieces(disk: Disk, pieces: Iterator[bytes]) -> int:
+    """Return their size. Compressing a few at a time lets the turn's thread run in between."""
+    stream, size_bytes = zlib.compressobj(1), 0
+    payload: list[bytes] = []
+    while some := b"".join(islice(pieces, _PIECES_AT_ONCE)):
+        size_bytes += len(some)
+        payload.append(stream.compress(some))
+    payload = [part for part in payload if part] + [stream.flush()]
+    copy = [hash_of(payload).to_bytes(8), *payload]
+    replace_file(disk, NAME, *copy, *copy)
+    return size_bytes
 
 
 def write_snapshot(disk: Disk, snapshot: Snapshot) -> None:
-    payload = _compress(snapshot)
-    copy = [hash_of(payload).to_bytes(8), *payload]
-    replace_file(disk, NAME, *copy, *copy)
+    backlogs = [piece for each in snapshot.backlogs for piece in (bytes_header(len(each)), each)]
+    _write_pieces(disk, chain(_head_pieces(snapshot, len(snapshot.backlogs)), backlogs))
 
 
 def good_copies(data: bytes) -> dict[int, bytes]:
@@ -142,13 +154,41 @@ def _pack_page(page: Page, packer: Any) -> Any:
     return packer.pack((page.number, page.rank, page.states, returns, page.scattered, extents))
 
 
-def pack_backlog(backlog: Backlog, packer: Any) -> bytes:
-    """A durable backlog, whose durable messages must all be saved."""
-    pages = [_pack_page(page, packer) for page in backlog.pages.values() if page.durable]
-    totals = (backlog.durable_bytes, backlog.received, backlog.acknowledged)
-    head = [packer.pack(field) for field in (backlog.id, backlog.next_page, *totals)]
-    counts = packer.pack_array_header(len(head) + 1), packer.pack_array_header(len(pages))
-    return b"".join([counts[0], *head, counts[1], *pages])
+class PackedBacklogs:
+    """The durable backlogs of a snapshot that is being made, each part as it was last noted."""
+
+    def __init__(self) -> None:
+        self._packer = msgpack.Packer()
+        self._heads: dict[int, bytes] = {}
+        self._pages: dict[int, dict[int, bytes]] = {}
+
+    def note_backlog(self, backlog: Backlog) -> None:
+        if backlog.durable:
+            totals = backlog.durable_bytes, backlog.received, backlog.acknowledged
+            without_pages: bytes = self._packer.pack((backlog.id, backlog.next_page, *totals, None))
+            self._heads[backlog.id] = without_pages[:-1]
+
+    def note_page(self, backlog: Backlog, page: Page) -> None:
+        """Its durable messages must all be saved."""
+        self.note_backlog(backlog)
+        if page.durable:
+            self._pages.setdefault(backlog.id, {})[page.number] = _pack_page(page, self._packer)
+        elif backlog.id in self._pages:
+            self._pages[backlog.id].pop(page.number, None)
+
+    def write(self, disk: Disk, snapshot: Snapshot, ids: list[int]) -> int:
+        """Write `snapshot` with those of these backlogs that are durable, and return its size."""
+        snapshot.definitions[_DUE_TIMES_HOLD] = msgpack.packb(snapshot.journal_file)
+        ids = [id for id in ids if id in self._heads]
+        return _write_pieces(disk, chain(_head_pieces(snapshot, len(ids)), self._pieces(ids)))
+
+    def _pieces(self, ids: list[int]) -> Iterator[bytes]:
+        for id in ids:
+            pages = self._pages.pop(id, {})
+            head: bytes = self._heads.pop(id) + self._packer.pack_array_header(len(pages))
+            yield bytes_header(len(head) + sum([len(each) for each in pages.values()])) + head
+            for number in sorted(pages):
+                yield pages.pop(number)
 
 
 def _after_restart(state: int) -> int:

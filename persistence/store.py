@@ -43,6 +43,19 @@ class Store:
             self.journal.records.add([DROP, backlog.id])
         self.backlogs.pop(backlog.id).clear()
 
+    def load(self) -> tuple[int, int]:
+        """What `has_overloaded` compares with."""
+        return self.journal.records.size_bytes, self.pager.crowding_puts
+
+    def has_overloaded(self, before: tuple[int, int]) -> bool:
+        """Whether work since then, within this turn, has added to what the disk is behind with."""
+        journal = self.journal
+        has_recorded = journal.records.size_bytes > before[0] and journal.is_congested()
+        return has_recorded or self.pager.crowding_puts != before[1]
+
+    def is_congested(self) -> bool:
+        return self.journal.is_congested() or self.pager.is_congested
+
     def reclaimable_bytes(self) -> int:
         """About how much disk a checkpoint could give back."""
         return self.journal.size_bytes + self.pager.freed_bytes

@@ -18,6 +18,7 @@ class Alarms:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}  # "memory" or "disk", and what to tell clients
         self.is_raised = False
+        self.hung_disk: str | None = None  # this one holds up only those that need the disk
         self._waiters: dict[Callable[[], None], None] = {}
 
     def set(self, resource: str, reason: str | None) -> None:
@@ -42,7 +43,7 @@ class Alarms:
 class Services:
     def __init__(self, store: Store, now_ms: int) -> None:
         self.store = store
-        self.scheduler = Scheduler(store.journal, now_ms)
+        self.scheduler = Scheduler(store, now_ms)
         self.catalog = Catalog(store, self.scheduler)
         self.stalls = Stalls(store, self.scheduler)
         self.alarms = Alarms()

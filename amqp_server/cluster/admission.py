@@ -70,7 +70,7 @@ def _peek(disk: Disk) -> Store | None:
     store = recovery.load_snapshot(disk, saved, sys.maxsize)  # so nothing is paged out
     if store.definition(CLUSTER_KEY) is None:
         recovery.replay_journal(store, JournalScan(disk, saved))
-    store.pager.files.close()
+    store.pager.reads.close()
     return store
 
 

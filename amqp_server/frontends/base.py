@@ -109,7 +109,11 @@ class ClientConnection:
             return
         self.received_bytes += len(data)
         self.heartbeat.heard = True
+        pager = self.broker.store.pager
+        crowding_puts = pager.crowding_puts
         self.on_bytes(data)
+        if pager.crowding_puts != crowding_puts:
+            self.flow.wait_for_paging()
         if not self.flow.wants_input():
             self.touch()
 

@@ -39,6 +39,7 @@ class Flow:
         self.delivered_mark = 0  # the output's size after the last delivery
         self.stored_position = 0  # of its last stored publish
         self.is_blocked = False  # by an alarm
+        self.is_told_of_hang = False  # of the disk, which it waits for
         self.is_paused = False  # while a password is checked, and once it is closing
         self.budget = TurnBudget(broker.scheduler)
         self.stalled = StalledConsumers()  # consumers that wait for the output to drain
@@ -48,6 +49,7 @@ class Flow:
         self._touch = touch
         self._on_blocked = on_blocked
         self._awaited_position = 0
+        self._awaits_paging = False
         self._when_drained: list[Job] = []
         self._unblock: Callable[[], None] = self._on_unblocked
 
@@ -69,6 +71,8 @@ class Flow:
         journal = self._scheduler.journal
         if self._awaited_position > journal.synced or self.pending_bytes > MAX_PENDING_BYTES:
             return True
+        if self._awaits_paging:
+            return True
         if self.stored_position > journal.synced and journal.is_congested():
             self._awaited_position = self.stored_position
             self._scheduler.after_sync(self.stored_position, Callback(self._touch))
@@ -79,6 +83,16 @@ class Flow:
         ):
             return True
         return self.held_bytes > MAX_HELD_BYTES or self.is_paused or self.budget.is_used_up
+
+    def wait_for_paging(self) -> None:
+        """It has added to a long queue while the disk is behind with paging out."""
+        if not self._awaits_paging:
+            self._awaits_paging = True
+            self._scheduler.after_relief(Callback(self._on_paged))
+
+    def _on_paged(self) -> None:
+        self._awaits_paging = False
+        self._touch()
 
     def wants_input(self) -> bool:
         unread_bytes = self._output.size_bytes - self.delivered_mark
@@ -98,11 +112,20 @@ class Flow:
         if not self.is_blocked:
             self.is_blocked = True
             self._broker.alarms.when_lifted(self._unblock)
+            self.is_told_of_hang = False
             self._on_blocked(" and ".join(self._broker.alarms.reasons.values()))
 
+    def note_hung_disk(self, reason: str | None, is_journal_stuck: bool) -> None:
+        """Tell a publisher that waits for a disk which hangs. None means that it no longer does."""
+        is_unsynced = self.stored_position > self._scheduler.journal.synced
+        waits = reason is not None and (self._awaits_paging or (is_unsynced and is_journal_stuck))
+        if waits != self.is_told_of_hang and not self.is_blocked:
+            self.is_told_of_hang = waits
+            self._on_blocked(reason if waits else None)
+
     def block_if_unread(self) -> None:
-        """Block a publisher that isn't read until the journal syncs, since that is failing."""
-        if self._awaited_position > self._scheduler.journal.synced:
+        """Block a publisher that isn't read until the disk catches up, since writes are failing."""
+        if self._awaits_paging or self._awaited_position > self._scheduler.journal.synced:
             self.block()
 
     def _on_unblocked(self) -> None:

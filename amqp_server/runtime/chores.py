@@ -22,7 +22,7 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
-from amqp_server.persistence.journal import Journal
+from amqp_server.persistence.store import Store
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.errors import AmqpError
 
@@ -47,20 +47,21 @@ class Chore:
 
 
 class Chores:
-    def __init__(self, journal: Journal, settle: Callable[[], None]) -> None:
+    def __init__(self, store: Store, settle: Callable[[], None]) -> None:
         self.now_s: Callable[[], float] = time.perf_counter  # a simulation counts calls instead
         self.longest_slice_s = _LONGEST_SLICE_S
         self.ordinary_us = _ORDINARY_US
         self.work_us = 0  # all that has been counted; it only grows
         self._earlier_us = 0  # of that, before this turn
-        self._journal = journal
+        self._store = store
+        self._journal = store.journal
         self._settle = settle
         self._line: deque[Chore] = deque()
         self._held_back: list[Chore] = []  # until the disk has caught up
         self._atomic: deque[_Run] = deque()  # the first is under way
         self._is_in_atomic = False
         self._deadline_s = 0.0  # 0 until someone asks in this turn
-        self._load = 0  # as it was when the work in hand began
+        self._load = store.load()  # as it was when the work in hand began
 
     def start(self, chore: Chore) -> None:
         """Have it take a step soon. However often this is called, it is in line once."""
@@ -104,14 +105,13 @@ class Chores:
         self._deadline_s -= duration_s
 
     def _open_slice(self, deadline_s: float) -> None:
-        self._deadline_s, self._load = deadline_s, self._journal.load()
+        self._deadline_s, self._load = deadline_s, self._store.load()
 
     def _has_overloaded_disk(self) -> bool:
-        journal = self._journal
-        return journal.load() != self._load and journal.is_congested() and not self._is_in_atomic
+        return self._store.has_overloaded(self._load) and not self._is_in_atomic
 
     def has_work(self) -> bool:
-        return bool(self._line) or (bool(self._held_back) and not self._journal.is_congested())
+        return bool(self._line) or (bool(self._held_back) and not self._store.is_congested())
 
     def is_idle(self) -> bool:
         """Whether no chore is left, apart from those that wait for a future."""
@@ -125,7 +125,7 @@ class Chores:
         """Chores get about as long as clients have had in this turn, so that they keep up."""
         if not self.has_work():
             return
-        if not self._journal.is_congested():
+        if not self._store.is_congested():
             self._line.extend(self._held_back)
             self._held_back = []
         slice_s = min(max(clients_s, _LEAST_SLICE_S), self.longest_slice_s)

@@ -11,8 +11,8 @@ import heapq
 from collections.abc import Callable
 from typing import Final
 
-from amqp_server.persistence.journal import Journal
 from amqp_server.persistence.message import NEVER
+from amqp_server.persistence.store import Store
 from amqp_server.runtime.chores import Chores
 
 CHORE_MESSAGES: Final = 1000  # how many messages background work may handle before it yields
@@ -86,12 +86,12 @@ class Timer:
 
 
 class Scheduler:
-    def __init__(self, journal: Journal, now_ms: int) -> None:
+    def __init__(self, store: Store, now_ms: int) -> None:
         self.now_ms = now_ms
         self.chore_bytes = 0  # of the messages that have died or been let go in this turn
         self.lead_ms = 0  # over the wall clock, once that has been stepped
-        self.journal = journal
-        self.chores = Chores(journal, self.settle)
+        self.journal = journal = store.journal
+        self.chores = Chores(store, self.settle)
         self.on_bug: Callable[[Exception], None] = _raise  # a server ends its process instead
         self._jobs: list[Job] = []
         self._input_jobs: list[Job] = []
@@ -101,6 +101,8 @@ class Scheduler:
         self._tickets = 0
         self._after_sync: dict[int, list[Job]] = {}
         self._synced = journal.synced
+        self._pager = store.pager
+        self._after_relief: list[Job] = []
 
     def soon(self, job: Job) -> None:
         if not job.is_scheduled:
@@ -149,6 +151,14 @@ class Scheduler:
             self._synced += 1
             for job in self._after_sync.pop(self._synced, []):
                 self.soon(job)
+
+    def after_relief(self, job: Job) -> None:
+        """Schedule `job` once paging out is no longer behind."""
+        self._after_relief.append(job)
+
+    def note_relief(self) -> None:
+        while self._after_relief and not self._pager.is_congested:
+            self.soon(self._after_relief.pop())
 
     def add_timer(self, timer: Timer) -> int:
         self._tickets += 1

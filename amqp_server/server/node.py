@@ -28,7 +28,7 @@ from amqp_server.server.listeners import ClientLinks, Listener, Port
 from amqp_server.server.resources.heap import tune_heap
 from amqp_server.server.resources.watch import Resources
 from amqp_server.server.settings import Settings
-from amqp_server.server.storage import Storage
+from amqp_server.server.storage.storage import Storage
 from amqp_server.wire.errors import ExpectedError
 
 log = logging.getLogger(__name__)
@@ -162,7 +162,6 @@ class Node:
         self._steps.check()
         await turn_until(self.loop, self.storage.is_settled)
         self._passwords.stop()
-        self.broker.scheduler.settle()
         self.storage.close()
         self.loop.close()
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from amqp_server.persistence.checkpoint import Checkpoint, close_store
+from amqp_server.persistence.checkpoint import close_store, make_checkpoint
 from amqp_server.persistence.disk import Directory
 from amqp_server.persistence.due import due_messages
 from amqp_server.persistence.message import NEVER, Message
@@ -19,7 +19,7 @@ def store(tmp_path):
     with closing(Directory(tmp_path / "data")) as disk:
         store = open_store(disk, budget_bytes=300_000, page_file_bytes=200_000)
         yield store
-        store.pager.files.close()
+        store.pager.reads.close()
 
 
 def fire(backlog, now_ms):
@@ -33,15 +33,6 @@ def fire(backlog, now_ms):
                 backlog.take(seq, len(BODY))
                 backlog.remove(seq, len(BODY), False)
     return fired
-
-
-def make_checkpoint(store):
-    checkpoint = Checkpoint(store)
-    for _ in checkpoint.prepare():
-        pass
-    checkpoint.capture()
-    checkpoint.commit()
-    checkpoint.finish()
 
 
 @pytest.mark.parametrize("spread_ms", [0, 5, 400])
@@ -66,7 +57,7 @@ def test_exactly_the_due_messages_are_found_in_due_order(store, seed, spread_ms)
                 ready[seq] = due_ms
         store.pager.relieve()
         if step % 40 == 39:
-            make_checkpoint(store)
+            make_checkpoint(store, store.disk.free_bytes())
         now_ms += chance.randrange(10)
         expected = sorted((due_ms, seq) for seq, due_ms in ready.items() if due_ms <= now_ms)
         assert fire(backlog, now_ms) == expected
@@ -100,7 +91,7 @@ def test_no_message_is_stranded_or_listed_twice_whatever_leaves(store, seed):
             close_store(store)
             store = open_store(store.disk, budget_bytes=300_000, page_file_bytes=200_000)
             backlog = store.backlogs[backlog.id]
-    store.pager.files.close()
+    store.pager.reads.close()
 
 
 def test_a_damaged_extent_costs_only_its_own_messages(store, tmp_path):

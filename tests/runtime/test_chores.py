@@ -4,8 +4,10 @@ import itertools
 from functools import partial
 
 import pytest
+from storage.simulation.disk import SimulatedDisk
 
-from amqp_server.persistence.journal import MAX_UNSYNCED_BYTES, Journal
+from amqp_server.persistence.journal import MAX_UNSYNCED_BYTES
+from amqp_server.persistence.recovery import open_store
 from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.wire.errors import not_found
@@ -14,7 +16,7 @@ from amqp_server.wire.errors import not_found
 @pytest.fixture
 def scheduler():
     """Each look at the clock takes 0.1 ms."""
-    scheduler = Scheduler(Journal(1, 1, 1), 0)
+    scheduler = Scheduler(open_store(SimulatedDisk()), 0)
     scheduler.chores.now_s = partial(next, itertools.count(1, 0.0001))
     return scheduler
 
@@ -57,7 +59,7 @@ def test_a_chore_waits_for_a_future_and_passes_on_its_error(scheduler):
 
     chores, awaited = scheduler.chores, Future()
     future = chores.run(steps())
-    assert not (future.is_ready or chores.has_work())
+    assert (future.is_ready, chores.has_work()) == (False, False)
     awaited.fail(error := not_found("no such thing"))
     finish(chores)
     assert future.error is error

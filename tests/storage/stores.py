@@ -1,6 +1,6 @@
 """Short ways to drive a store without a broker."""
 
-from amqp_server.persistence.checkpoint import Checkpoint
+from amqp_server.persistence.checkpoint import make_checkpoint
 from amqp_server.persistence.journal_files import JournalWriter
 from amqp_server.persistence.message import NEVER, Message
 
@@ -20,11 +20,7 @@ class Writer:
             journal.mark_synced(batch.number)
 
     def checkpoint(self):
-        checkpoint = Checkpoint(self.store)
-        list(checkpoint.prepare())
-        checkpoint.capture()
-        checkpoint.commit()
-        checkpoint.finish()
+        make_checkpoint(self.store, self.store.disk.free_bytes())
 
 
 def put(backlog, body, rank=0, durable=True, due_ms=NEVER):

@@ -1,9 +1,8 @@
 """Promises 1 and 2 on a disk that loses what wasn't synced, and proof that the check can fail."""
 
 import itertools
-import types
+import re
 from collections import Counter
-from pathlib import Path
 
 import msgpack
 import pytest
@@ -12,23 +11,26 @@ from storage.simulation.ledger import Broken
 from storage.simulation.run import Simulation
 
 from amqp_server.persistence import records
+from amqp_server.persistence.checkpoint import Checkpoint
 from amqp_server.persistence.journal_files import frame_batch
 from amqp_server.persistence.snapshot import read_snapshot
-from amqp_server.server import storage
+from amqp_server.runtime.future import resolved
+from amqp_server.runtime.scheduler import Timer
+from amqp_server.server.storage.storage import Storage
 
 
 @pytest.mark.timeout(1800)
 def test_no_crash_point_loses_changes_or_reorders_a_confirmed_message(is_long):
-    points, in_recovery, failed_reads, seeds = Counter(), 0, 0, itertools.count()
+    points, in_recovery, failures, seeds = Counter(), 0, Counter(), itertools.count()
     while points.total() < (10_000 if is_long else 800):
         simulation = Simulation(next(seeds)).run()
         points += simulation.crash_points
         in_recovery += simulation.recovery_crash_points
-        failed_reads += simulation.failed_reads
+        failures += simulation.failures
     print(f"{points.total()} crash points, {in_recovery} in recovery, {next(seeds)} seeds", points)
-    print(f"{failed_reads} failed reads")
+    print("failed:", failures)
     assert in_recovery
-    assert failed_reads
+    assert failures.keys() == {"reads", "writes"}
     for operation in "write journal", "sync pages", "rename snapshot.new", "delete pages":
         assert points[operation], f"the workload never came to '{operation}'"
 
@@ -116,18 +118,49 @@ SABOTAGE = {
 }
 
 
+def is_caught(complaint, **sabotage):
+    for seed in range(20):
+        try:
+            Simulation(seed, **sabotage).run()
+        except Broken as error:
+            if re.search(complaint, str(error)):
+                return True
+    return False
+
+
 @pytest.mark.parametrize("fault", SABOTAGE)
 def test_the_simulation_catches_a_broken_broker(fault):
     disk_class, complaint = SABOTAGE[fault]
-    with pytest.raises(Broken, match=complaint):
-        [Simulation(seed, disk_class).run() for seed in range(10)]
+    assert is_caught(complaint, disk_class=disk_class)
+
+
+@pytest.mark.parametrize(
+    ("method", "careless"),
+    [
+        pytest.param("is_written", lambda _: True, id="it commits before its extents are written"),
+        pytest.param("_pack_changes", lambda _: iter(()), id="it ignores what changes meanwhile"),
+        pytest.param("_require_no_failure", lambda _: None, id="it ignores a failed write"),
+    ],
+)
+def test_the_simulation_catches_a_careless_checkpoint(monkeypatch, method, careless):
+    monkeypatch.setattr(Checkpoint, method, careless)
+    assert is_caught("lost|damaged|came back")
 
 
 def test_the_simulation_catches_a_checkpoint_that_splits_a_dead_letter():
-    """The module may be compiled, so a copy of its source is changed."""
-    source = Path(storage.__file__).with_name("storage.py").read_text()
-    assert source.count("self._scheduler.settle()") == 1
-    careless = types.ModuleType(storage.__name__)
-    exec(source.replace("self._scheduler.settle()", "pass"), vars(careless))
-    with pytest.raises(Broken, match=r"lost or stranded: \('(source|expiring)'"):
-        [Simulation(seed, storage_class=careless.Storage).run() for seed in range(10)]
+    def running_chores_before_jobs(store, loop, make_worker):
+        def on_timer():
+            loop.scheduler.chores.take_turn(0)
+            if storage.checkpoints.is_running:
+                timer.set_after(0)
+
+        def on_start():
+            timer.set_after(0)
+            return resolved()
+
+        timer, storage = Timer(loop.scheduler, on_timer), Storage(store, loop, make_worker)
+        storage.checkpoints.before_start = on_start
+        return storage
+
+    complaint = r"lost or stranded: \('(source|expiring)'"
+    assert is_caught(complaint, storage_class=running_chores_before_jobs)

@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,8 +73,8 @@ static int read_fails(off64_t offset, size_t size) {
     int64_t bad = faults->bad_offset, left = faults->failing_reads;
     if (!left || (bad >= 0 && (bad < offset || bad >= offset + (off64_t)size)))
         return 0;
-    if (left > 0)
-        faults->failing_reads--;
+    if (left > 0 && !atomic_compare_exchange_strong(&faults->failing_reads, &left, left - 1))
+        return read_fails(offset, size); /* another thread has taken that one */
     faults->failed_reads++;
     errno = faults->read_errno;
     return 1;
@@ -98,6 +99,17 @@ ssize_t pread64(int descriptor, void *buffer, size_t size, off64_t offset) {
             return -1;
     }
     return REAL(pread64)(descriptor, buffer, size, offset);
+}
+
+/* On a disk with any fault, nothing is in the cache. */
+ssize_t preadv64v2(int descriptor, const struct iovec *parts, int count, off64_t offset,
+                   int flags) {
+    int is_faulty = faults->read_ms || faults->hang || faults->failing_reads;
+    if (flags & RWF_NOWAIT && is_faulty && covers(descriptor)) {
+        errno = EAGAIN;
+        return -1;
+    }
+    return REAL(preadv64v2)(descriptor, parts, count, offset, flags);
 }
 
 ssize_t pwritev64(int descriptor, const struct iovec *parts, int count, off64_t offset) {

@@ -8,6 +8,7 @@ Making room takes room: acks must be journalled and a checkpoint written before 
                         given back. It is the file `reserve`, so it is there for a restart too.
 
 They hold no data, so they bypass `Disk`. Without posix_fallocate (macOS) there are none.
+Only this module's thread touches them and measures, since either can wait for the disk.
 """
 
 import contextlib
@@ -15,12 +16,15 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import IO
 
 from amqp_server.persistence.checkpoint import unsaved_bytes
 from amqp_server.persistence.store import Store
+from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.worker import Worker
 from amqp_server.server.settings import Settings
-from amqp_server.server.storage import Storage
+from amqp_server.server.storage.storage import Storage
 
 RESERVE_NAME = "reserve"
 _MIB = 1024 * 1024
@@ -60,7 +64,11 @@ class Reserve:
 
 
 class Space:
-    def __init__(self, store: Store, storage: Storage, settings: Settings) -> None:
+    def __init__(self, store: Store, storage: Storage, settings: Settings, worker: Worker) -> None:
+        self.is_short = False
+        self.has_errors = False  # writes fail
+        self.on_measured: Callable[[], None] = lambda: None
+        self._worker = worker
         self._store = store
         self._storage = storage
         folder, limit_bytes = settings.data_dir, settings.disk_free_limit
@@ -73,27 +81,53 @@ class Space:
         self._small = Reserve(lambda: (folder / RESERVE_NAME).open("ab"), _SMALL_RESERVE_BYTES)
         # A checkpoint writes what is in memory, which must therefore fit in the reserve.
         store.pager.budget_bytes = min(store.pager.budget_bytes, large_bytes // 2)
-        storage.checkpoints.before_start = self._lend_for_last_messages
-        storage.checkpoints.before_commit = self._lend_if_full
-        storage.checkpoints.when_done = self._take_back
+        checkpoints = storage.checkpoints
+        checkpoints.before_start = self._lend_for_last_messages
+        checkpoints.before_commit = self._lend_if_full
+        checkpoints.when_done = self._take_back
+        self._is_measuring = False
+        self._note(self._tend_reserves(False, False, True))
 
-    def is_short(self) -> bool:
-        """Measure, and give up or take back the reserves."""
-        storage, pager, large = self._storage, self._store.pager, self._large
-        is_failing = bool(storage.journal.write_error or storage.checkpoints.error)
-        if is_failing:
-            large.release()
-        if not storage.checkpoints.is_running():
-            self._take_back()
-        self.free_bytes = self._unreserved_bytes() + large.held_bytes + self._small.held_bytes
-        needed_bytes = max(self.limit_bytes, large.size_bytes * 5 // 4)
-        is_short = is_failing or pager.write_error is not None or self.free_bytes < needed_bytes
-        pager.write_error = None  # so that it tries again
-        if not is_short:
-            large.take()
-        storage.fit_journal_into(self.free_bytes // 8)  # a checkpoint may have to copy it
-        storage.tidy(is_short)
-        return is_short
+    def measure(self) -> None:
+        """Begin to, unless that is under way."""
+        if not self._is_measuring:
+            self._is_measuring = True
+            state = self._is_failing(), self._is_failing() or bool(self._store.pager.write_error)
+            may_take_small = not self._storage.checkpoints.is_running
+            self._worker.submit(partial(self._tend_reserves, *state, may_take_small), self._note)
+
+    def _is_failing(self) -> bool:
+        return bool(self._storage.journal.write_error or self._storage.checkpoints.error)
+
+    def _tend_reserves(self, gives_up_large: bool, is_short: bool, may_take_small: bool) -> int:
+        """In the thread. Returns the free bytes, with those of the reserves."""
+        if gives_up_large:
+            self._large.release()
+        if may_take_small:
+            self._small.take()
+        free_bytes = self._unreserved_bytes() + self._reserved_bytes()
+        if not is_short and free_bytes >= self._needed_bytes():
+            self._large.take()
+        return free_bytes
+
+    def _reserved_bytes(self) -> int:
+        return self._large.held_bytes + self._small.held_bytes
+
+    def _needed_bytes(self) -> int:
+        return max(self.limit_bytes, self._large.size_bytes * 5 // 4)
+
+    def _note(self, free_bytes: int) -> None:
+        storage, pager = self._storage, self._store.pager
+        self._is_measuring, self.free_bytes = False, free_bytes
+        self.has_errors = self._is_failing() or pager.write_error is not None
+        self.is_short = self.has_errors or free_bytes < self._needed_bytes()
+        storage.checkpoints.free_bytes = free_bytes - self._reserved_bytes()
+        storage.fit_journal_into(free_bytes // 8)  # a checkpoint may have to copy it
+        if not (self._is_failing() and self._large.held_bytes):  # or it would fail again
+            storage.tidy(self.is_short)
+        if not storage.checkpoints.is_running:  # which a failed write would end
+            pager.write_error = None  # so that it tries again
+        self.on_measured()
 
     def _unreserved_bytes(self) -> int:
         """A disk that can't say, such as a network one that is away, counts as full meanwhile."""
@@ -102,26 +136,45 @@ class Space:
         except OSError:
             return 0
 
-    def _lend_for_last_messages(self) -> None:
+    def _lend_for_last_messages(self) -> Future:
         """Give up the small reserve when few unsaved messages remain.
 
         A consumer may hold them until more arrive, which a full disk prevents.
         """
         has_failed = self._storage.checkpoints.error is not None
         if has_failed and 0 < unsaved_bytes(self._store) <= self._small.held_bytes // 4:
-            self._lend_if_full()
+            return self._lend_if_full()
+        return resolved()
 
-    def _lend_if_full(self) -> None:
+    def _lend_if_full(self) -> Future:
+        if not (self.is_short or self._is_failing()):
+            return resolved()
+        lent = Future()
+        self._pause_journal(True)  # or it would take the room for good
+        self._worker.submit(self._release_half_if_full, partial(self._on_lent, lent))
+        return lent
+
+    def _release_half_if_full(self) -> bool:
+        """In the thread. Say whether any of the small reserve is lent."""
         if self._unreserved_bytes() < _SMALL_RESERVE_BYTES // 2:
-            self._storage.journal.is_paused = True  # or it would take the room for good
             self._small.release(self._small.held_bytes // 2)
+        return self._small.held_bytes < self._small.size_bytes
+
+    def _on_lent(self, lent: Future, is_lent: bool) -> None:
+        self._pause_journal(is_lent)
+        lent.resolve()
+
+    def _pause_journal(self, is_paused: bool) -> None:
+        self._storage.journal.is_paused = is_paused
 
     def _take_back(self) -> None:
-        self._small.take()
-        self._storage.journal.is_paused = False
+        if self._storage.journal.is_paused:
+            self._worker.submit(self._small.take, lambda _: self._pause_journal(False))
 
     def close(self) -> None:
         """This frees the large reserve, for the last checkpoint."""
+        self._worker.stop()
+        self._is_measuring = True  # for good
         self._large.close()
         self._small.take()  # it may be lent just now
         self._small.close()

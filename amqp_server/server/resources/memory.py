@@ -53,6 +53,7 @@ class Memory:
         self._held_bytes = 0
         self._budget_bytes = min(pager.budget_bytes, max(self.limit_bytes // 8, MIB))
         pager.budget_bytes = self._budget_bytes
+        pager.reads.budget_bytes = self._budget_bytes // 4
         broker.quota.fit_into(self.limit_bytes // 2)
         affordable = self.limit_bytes // 16 // _DELIVERY_BYTES
         broker.max_unacked = min(MAX_UNACKED, max(affordable, _MAX_PREFETCH))

@@ -1,4 +1,4 @@
-"""Watch memory and disk, and raise an alarm while either is short."""
+"""Watch memory and disk, and raise an alarm while either is short or the disk hangs."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,13 @@ from amqp_server.frontends.base import ClientConnection
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.scheduler import Timer
+from amqp_server.runtime.worker import Worker
 from amqp_server.server.resources.disk_space import Space
+from amqp_server.server.resources.hangs import HangWatch
 from amqp_server.server.resources.heap import MIB, Heap
 from amqp_server.server.resources.memory import Memory
 from amqp_server.server.settings import Settings
-from amqp_server.server.storage import Storage
+from amqp_server.server.storage.storage import Storage
 
 log = limited_log(__name__)
 
@@ -32,9 +34,10 @@ class Resources:
         connections: Callable[[], list[ClientConnection]],
     ) -> None:
         self._broker = broker
-        self._storage = storage
         self._connections = connections
-        self._space = Space(broker.store, storage, settings)
+        self._space = Space(broker.store, storage, settings, Worker("space", loop.mailbox))
+        self._space.on_measured = lambda: self._set("disk", self._space.is_short)
+        self._hangs = HangWatch(broker, connections)
         self._heap = Heap(broker, loop)
         self._memory = Memory(broker, self._heap, settings.memory_limit, connections)
         self.memory_limit_bytes = self._memory.limit_bytes
@@ -42,13 +45,15 @@ class Resources:
         self.memory_bytes = self.disk_free_bytes = 0
         self._interval_ms = _INTERVAL_MS
         self._timer = Timer(broker.scheduler, self._check, real_time=True)
+        self._space.on_measured()
         self._check()
 
     def _check(self) -> None:
         memory, space = self._memory, self._space
-        self._set("disk", space.is_short())
+        space.measure()
+        self._hangs.check(self._interval_ms)
         self._set("memory", memory.is_short())
-        if self._storage.journal.write_error is not None:
+        if space.has_errors and "disk" in self._broker.alarms.reasons:
             for connection in self._connections():
                 connection.flow.block_if_unread()
         self._interval_ms = self._next_interval_ms()
@@ -61,7 +66,7 @@ class Resources:
         taken = memory.used_bytes - self.memory_bytes, self.disk_free_bytes - space.free_bytes
         if any(map(self._runs_out, rooms, taken)):
             return _HASTY_INTERVAL_MS
-        is_idle = max(taken) < MIB and not self._broker.alarms.is_raised
+        is_idle = max(taken) < MIB and not (self._broker.alarms.is_raised or self._hangs.waits_ms)
         return _IDLE_INTERVAL_MS if is_idle and min(rooms) > _AMPLE_BYTES else _INTERVAL_MS
 
     def _runs_out(self, room_bytes: int, taken_bytes: int) -> bool:

@@ -21,18 +21,19 @@ from amqp_server.runtime.clock import Clock
 from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.worker import Worker
 from amqp_server.server.node import Node
-from amqp_server.server.storage import Storage
+from amqp_server.server.storage.storage import Storage
 from amqp_server.wire.errors import AmqpError
 
 
 class WaitingWorker(Worker):
     """It has no thread. Its tasks wait in a list that all of a node's workers share."""
 
-    def __init__(self, writes, _name, mailbox):
-        self._writes, self._to_turn = writes, mailbox
+    def __init__(self, writes, name, mailbox, _max_threads):
+        super().__init__(name, mailbox)
+        self._writes = writes
 
-    def submit(self, task, done):
-        self._writes.append(lambda: self._to_turn.post(partial(done, task())))
+    def start(self, task, done):
+        self._writes.append(lambda: self.report(done, task()))
 
 
 class SimulatedCluster(Cluster):

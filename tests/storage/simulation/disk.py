@@ -65,6 +65,10 @@ class SimulatedFile:
         self.disk.before_read(self.name)
         return bytes(self.inode.data[offset : offset + size_bytes])
 
+    def read_cached(self, offset, size_bytes):
+        is_cached = self.disk.is_cached()
+        return bytes(self.inode.data[offset : offset + size_bytes]) if is_cached else None
+
     def write(self, offset, *parts):
         piece = b"".join(parts)
         self.disk.before_change(f"write {self.name}")
@@ -94,6 +98,7 @@ class SimulatedDisk:
         self.files = {name: Inode(content) for name, content in (contents or {}).items()}
         self.before_change = lambda operation: None
         self.before_read = lambda name: None
+        self.is_cached = lambda: False
         self._synced = dict(self.files)
         self._pending = []  # each maps names to their new inode, or to None
 

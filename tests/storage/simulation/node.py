@@ -3,6 +3,7 @@
 import itertools
 import threading
 from functools import partial
+from operator import itemgetter
 
 from amqp_server.broker.auth.logins import Logins
 from amqp_server.broker.restore import restore_broker
@@ -11,7 +12,7 @@ from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.persistence.recovery import open_store
 from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.worker import Worker
-from amqp_server.server.storage import Storage
+from amqp_server.server.storage.storage import Storage
 
 # So small that a few dozen messages page, fill files and need compacting.
 BUDGET_BYTES = 12_000
@@ -67,22 +68,23 @@ def pause_if_in_worker():
 
 
 class SteppedWorker(Worker):
-    """Each `step` lets its task go on to the next change of the disk."""
+    """Each `step` lets a task go on to its next use of the disk."""
 
-    def __init__(self, mailbox):
-        self._mailbox = mailbox
+    def __init__(self, name, mailbox, max_threads):
+        super().__init__(name, mailbox)
+        self._at_a_time = max_threads
         self._pending = []
 
-    def submit(self, task, done):
-        self._pending.append(_Task(lambda: self._mailbox.post(partial(done, task()))))
+    def start(self, task, done):
+        self._pending.append(_Task(lambda: self.report(done, task())))
 
     def is_busy(self):
         return any(not task.is_done for task in self._pending)
 
-    def step(self, kill=False):
+    def step(self, kill=False, choose=itemgetter(0)):
         self._pending = [task for task in self._pending if not task.is_done]
         if self._pending:
-            self._pending[0].advance(kill)
+            choose(self._pending[: self._at_a_time]).advance(kill)
 
     def stop(self, kill=False):
         while self._pending:
@@ -111,12 +113,13 @@ class SimulatedNode:
         self.workers = {}
         self.storage = storage_class(self.broker.store, self.loop, self._make_worker)
         self.loop.before_sending = self.storage.step
+        self.broker.store.pager.reads.budget_bytes = BUDGET_BYTES
         logins = Logins(self.broker.users, lambda check, done: done(check()))
         peer = ClientInfo("127.0.0.1", 40000, "127.0.0.1", 5672)
         self.connection = Connection(self.broker, logins, peer, 0, lambda: None)
 
-    def _make_worker(self, name, mailbox):
-        self.workers[name] = SteppedWorker(mailbox)
+    def _make_worker(self, name, mailbox, max_threads):
+        self.workers[name] = SteppedWorker(name, mailbox, max_threads)
         return self.workers[name]
 
     def turn(self, received):
@@ -132,6 +135,10 @@ class SimulatedNode:
             sent += part
         return sent
 
+    def resume_paging(self):
+        """After a failed write, as a server does when it next looks at the disk."""
+        self.broker.store.pager.write_error = None
+
     def kill(self):
         for worker in self.workers.values():
             worker.stop(kill=True)
@@ -140,11 +147,14 @@ class SimulatedNode:
     def settle(self):
         """Run turns and threads until nothing is left to do at this time."""
         self.turn(b"")
-        while self.loop.has_work() or not self.storage.is_settled():
+        while self.loop.has_work() or not self.storage.is_settled() or self._is_reading():
             self.broker.store.journal.hurry(self.broker.store.journal.position())
             for worker in self.workers.values():
                 worker.step()
             self.turn(b"")
+
+    def _is_reading(self):
+        return self.workers["reads"].unfinished > 0
 
     def stop(self):
         self.broker.is_stopping = True

@@ -4,7 +4,8 @@ Each cut is made on a copy: a second broker recovers from it and is drained, the
 result, and the workload goes on. Now and then the workload's own broker loses power, is killed or
 is stopped, so the steps of recovery and of a clean stop are crash points too.
 
-In some lives, reads of page files fail now and then. A cut can't show what that does to the broker
+The threads that write and read page files run late, and reads end in any order. In some lives,
+they fail now and then. A cut can't show what that does to the broker
 that lives on, so the last one is drained too, without a restart.
 """
 
@@ -22,8 +23,9 @@ from storage.simulation.node import SimulatedNode, pause_if_in_worker, recover
 from amqp_server.broker.salvage import check_definitions
 from amqp_server.persistence.errors import StorageError
 from amqp_server.persistence.invariants import check_store
+from amqp_server.persistence.page_files import at_once
 from amqp_server.runtime.clock import Clock
-from amqp_server.server.storage import Storage
+from amqp_server.server.storage.storage import Storage
 
 _ALL_DUE_MS = 2000  # longer than any delay, retry or TTL, and than the pause after a failed read
 _LARGE_CUT_INTERVAL = 25  # with large bodies, a cut copies megabytes
@@ -69,7 +71,7 @@ class Simulation:
         self, seed, disk_class=SimulatedDisk, checkpoints=True, large=False, storage_class=Storage
     ):
         self.seed = seed
-        self.failed_reads = 0
+        self.failures = Counter()
         self.crash_points = Counter()  # by the operation that they came before
         self.recovery_crash_points = 0
         self.ledger = Ledger()
@@ -78,7 +80,7 @@ class Simulation:
         self._checkpoints = checkpoints
         self._large = large
         self._storage_class = storage_class
-        self._read_failure_rate = 0
+        self._read_failure_rate = self._write_failure_rate = 0
         self._now_ms = 0
         self._clock = Clock(lambda: self._now_ms / 1000, lambda: 1_800_000_000.0)
         self.disk = disk_class()
@@ -93,8 +95,9 @@ class Simulation:
         return self
 
     def _before_read(self, name):
+        pause_if_in_worker()
         if name.startswith("pages") and self._random.random() < self._read_failure_rate:
-            self.failed_reads += 1
+            self.failures["reads"] += 1
             code = self._random.choice([errno.EIO, errno.EMFILE, errno.ENOMEM])
             raise OSError(code, os.strerror(code))
 
@@ -107,6 +110,10 @@ class Simulation:
         pause_if_in_worker()
         if not self._large or not self._random.randrange(_LARGE_CUT_INTERVAL):
             self._crash_point(operation)
+        is_extent = operation.startswith(("write pages", "create pages"))
+        if is_extent and self._random.random() < self._write_failure_rate:
+            self.failures["writes"] += 1
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _crash_point(self, operation):
         self.crash_points[operation.split("-")[0]] += 1
@@ -133,8 +140,12 @@ class Simulation:
             self._crash_point("serving")
             self._check_invariants(node)
             self._read_failure_rate = self._random.choice([0, 0, 0.05, 0.3])
+            self._write_failure_rate = self._random.choice([0, 0, 0.3])
+            cached_share = self._random.choice([0, 0.5, 0.9])
+            self.disk.is_cached = lambda: self._random.random() < cached_share
             self._serve(node, steps)
-            self._read_failure_rate = 0
+            self._read_failure_rate = self._write_failure_rate = 0
+            node.resume_paging()
             self._check_invariants(node)
             if is_last and self._checkpoints:
                 self._require_all_delivered(node)
@@ -157,6 +168,10 @@ class Simulation:
                 node.settle()
         self._check_invariants(node)
         self.disk.before_change = lambda operation: None  # the ledger doesn't know of these gets
+        pager = node.broker.store.pager
+        pager.files.submit = pager.reads.submit = at_once
+        for _ in range(2):  # a read that was made ahead may have failed
+            pager.reads.sweep()
         self.ledger.check(drain(node.broker), has_restarted=False)
 
     def _serve(self, node, steps):
@@ -170,8 +185,10 @@ class Simulation:
         def checkpoint():
             node.storage.checkpoints.start_if_worth(0)
             if random.random() < 0.3:  # so that it is captured with a dead letter on its way
-                while node.storage.checkpoints.is_running() and not checkpoint_worker.is_busy():
+                while node.storage.checkpoints.is_running and not checkpoint_worker.is_busy():
                     client.cause_a_death()
+                    node.workers["pages"].step()
+                    node.workers["reads"].step()
                     turn()
 
         def large_burst():
@@ -189,6 +206,9 @@ class Simulation:
             turn: 6,
             journal_step: random.choice([1, 4, 8]),
             checkpoint_worker.step: random.choice([1, 4, 12]),
+            node.workers["pages"].step: random.choice([0.5, 4, 12]),
+            lambda: node.workers["reads"].step(choose=random.choice): random.choice([1, 4, 12]),
+            node.resume_paging: 1,
             checkpoint: random.choice([0.1, 0.5]) * self._checkpoints,
             lambda: self._check_invariants(node): 1,
         }

@@ -1,0 +1,1 @@
+"""The threads that do a store's disk work, and when they do it."""

@@ -56,6 +56,14 @@ class Stalls:
         else:
             stall.waiters[callback] = None
 
+    def when_any_readable(
+        self, backlogs: list[Backlog | None], callback: Callable[[], None]
+    ) -> None:
+        """The same for each of them that waits for a read now, so it may call back again."""
+        for backlog in backlogs:
+            if backlog is not None and backlog.id in self._stalls:
+                self.when_readable(backlog, callback)
+
     def readable(self, backlog: Backlog) -> Future:
         """For a client: gives True once a read is worth trying again, or False after a timeout."""
         future = Future()

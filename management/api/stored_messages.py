@@ -30,7 +30,7 @@ async def patiently(call: Call, backlog: Backlog, read: Callable[[], Result]) ->
         with trio.move_on_at(deadline) as patience:
             await call.node.wait_for(call.broker.stalls.readable(backlog))
         if patience.cancelled_caught:
-            raise unavailable(f"{outcome}; try again later")
+            raise unavailable(f"{backlog.read_error or outcome}; try again later")
     return outcome
 
 
@@ -42,3 +42,9 @@ def count_damaged(broker: Broker) -> int:
 def read_error(broker: Broker) -> str | None:
     """Why some messages on this node can't be read now."""
     return next((backlog.read_error for backlog in broker.stalls.backlogs()), None)
+
+
+def disk_trouble(call: Call) -> str | None:
+    """Whether this node's disk hangs, or is too slow for its part in a cluster."""
+    for_cluster = call.cluster.disk_health.trouble if call.cluster else None
+    return for_cluster or call.broker.alarms.hung_disk

@@ -176,7 +176,7 @@ def channel_view(rates: Rates, channel: ClientChannel) -> Json:
 def _state(connection: ClientConnection) -> str:
     if connection.session is None:
         return "closed"
-    if connection.flow.is_blocked:
+    if connection.flow.is_blocked or connection.flow.is_told_of_hang:
         return "blocked"
     return "blocking" if connection.broker.alarms.is_raised else "running"
 

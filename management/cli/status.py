@@ -20,6 +20,7 @@ _CONNECTION_COLUMNS: Columns = {
     "channels": "channels",
     "client": lambda item: _client(item.get("client_properties") or {}),
 }
+_ALARMS = {"memory": "mem_alarm", "disk": "disk_free_alarm", "a working disk": "disk_hung_alarm"}
 
 
 def _client(properties: Item) -> Any:
@@ -30,7 +31,7 @@ def _alarms(nodes: list[Item]) -> list[str]:
     return [
         f"{resource} on {node['name']}"
         for node in nodes
-        for resource, field in (("memory", "mem_alarm"), ("disk", "disk_free_alarm"))
+        for resource, field in _ALARMS.items()
         if node.get(field)
     ]
 

@@ -22,7 +22,7 @@
 struct faults {
     _Atomic int64_t sync_ms, read_ms, write_ms, hang;
     _Atomic int64_t failing_reads, read_errno, bad_offset, open_errno;
-    _Atomic int64_t failed_reads, failed_opens, hung_calls;
+    _Atomic int64_t failed_reads, failed_opens, hung_calls, reads_now, most_reads_at_once;
     char only[64];
 };
 
@@ -94,7 +94,11 @@ int fdatasync(int descriptor) {
 
 ssize_t pread64(int descriptor, void *buffer, size_t size, off64_t offset) {
     if (covers(descriptor)) {
+        int64_t reads = ++faults->reads_now;
+        if (reads > faults->most_reads_at_once)
+            faults->most_reads_at_once = reads;
         stall(faults->read_ms);
+        faults->reads_now--;
         if (read_fails(offset, size))
             return -1;
     }

@@ -33,7 +33,7 @@ _HEALTHY = {
     "bad_offset": -1,  # if set, only reads that include this byte of a file fail
     "open_errno": 0,  # if set, every open fails with it
 }
-_COUNTERS = ["failed_reads", "failed_opens", "hung_calls"]
+_COUNTERS = ["failed_reads", "failed_opens", "hung_calls", "reads_now", "most_reads_at_once"]
 
 
 class _Faults(ctypes.Structure):
@@ -93,6 +93,10 @@ class FaultyDisk:
     @property
     def failed_opens(self):
         return self._faults.failed_opens
+
+    @property
+    def most_reads_at_once(self):
+        return self._faults.most_reads_at_once
 
     @property
     def hung_calls(self):

@@ -164,7 +164,9 @@ class LocalQueue(LocalBackend):
         self.queue.require_existing()
         self._queue_expiry.renew()
         if not (is_readable or self.is_closed):
-            raise precondition_failed(f"{self.queue.describe()} has messages, but {problem}")
+            raise precondition_failed(
+                f"{self.queue.describe()} has messages, but {self.backlog.read_error or problem}"
+            )
         return resolved((None, 1))
 
     # Messages that come back

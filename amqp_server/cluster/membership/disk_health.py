@@ -39,12 +39,14 @@ class DiskHealth:
     def tick(self) -> None:
         journal = self._journal
         self._time_syncs()
-        has_stall = bool(self._broker.stalls.backlogs())
+        has_stall, hang = bool(self._broker.stalls.backlogs()), self._broker.alarms.hung_disk
         self._failing_read_ticks = self._failing_read_ticks + 1 if has_stall else 0
-        is_quiet = self._sync_ticks < _SLOW_SYNC_TICKS and not has_stall
+        is_quiet = self._sync_ticks < _SLOW_SYNC_TICKS and not (has_stall or hang)
         self._quiet_ticks = self._quiet_ticks + 1 if is_quiet else 0
         if self._sync_ticks >= _HUNG_TICKS:
             self._set(HUNG, "this node's disk has not finished a write for 5 s")
+        elif hang is not None:
+            self._set(HUNG, f"on this node, {hang}")
         elif self._failing_read_ticks >= _FAILING_READ_TICKS:
             self._set(SLOW, "this node's disk keeps failing reads")
         elif self._quiet_ticks >= _RECOVERY_TICKS:

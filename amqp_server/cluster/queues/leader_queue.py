@@ -17,7 +17,7 @@ from amqp_server.cluster.queues.replicator import Replicator
 from amqp_server.cluster.replication.copies import MESSAGES, OUTBOX, PUT, WAITING, Copy
 from amqp_server.cluster.replication.replication import Records, Surroundings
 from amqp_server.persistence.copying import flag_redelivered, reclaim
-from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future, all_of, resolved
 from amqp_server.wire.errors import not_found
@@ -166,15 +166,18 @@ class LeaderQueue(LocalQueue):
 
     def adopt(self, peer: Peer, records: Records) -> Future:
         """Take in the messages that another copy offers. `ACCEPTED` once they are safe."""
+        if self.is_closed:
+            return resolved(FAILED)
         for record in records:
             self._copy.backlog(record[1])
         self._take_up_backlogs()
         taken: Records = []
         try:
             self._copy.adopt(records, taken)
-        except (OSError, DamagedData, Unreadable) as error:
-            log.error("cannot take back messages of %s: %s", self.queue.describe(), error)
-            return resolved(FAILED)
+        except Unreadable:
+            readable = Future()
+            self._services.stalls.when_any_readable(self._copy.backlogs, readable.resolve)
+            return readable.then(lambda _: self.adopt(peer, records))
         finally:
             self._pass_on(taken, peer)
         return self.replicator.safe()

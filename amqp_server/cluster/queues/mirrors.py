@@ -4,22 +4,21 @@
 
 from __future__ import annotations
 
-import logging
+from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from amqp_server.cluster.links.messages import HOLDING, INVENTORY, PLACEMENT, SPARE
 from amqp_server.cluster.links.peers import Peer
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.replication.differences import unseen_messages
 from amqp_server.cluster.replication.offers import Offer
-from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.runtime.future import Future
 
 if TYPE_CHECKING:
     from amqp_server.cluster.queues.queue import ClusterQueue
     from amqp_server.cluster.queues.roles import Roles
-
-log: Final = logging.getLogger(__name__)
 
 
 class Mirror:
@@ -29,6 +28,7 @@ class Mirror:
         self.leader = leader
         self.number = number
         self.epoch = epoch
+        self.batches: deque[list[Any]] = deque()  # that wait, because the first needs a read
 
     def accepts(self, disk: str, number: int, known_epoch: int) -> bool:
         """Whether to apply a batch, and after the sync again whether to answer it."""
@@ -78,20 +78,28 @@ class Mirrors:
             if message[1] in self._early:
                 self._early[message[1]][1].append(message)
         elif mirror is not None and mirror.accepts(peer.disk, message[2], queue.placement.epoch):
-            self._apply(peer, queue, mirror, message)
+            mirror.batches.append(message)
+            if len(mirror.batches) == 1:
+                self._apply(peer, queue, mirror)
         elif queue.placement.leader != peer.disk:
             _correct(peer, queue)
 
-    def _apply(self, peer: Peer, queue: ClusterQueue, mirror: Mirror, message: list[Any]) -> None:
-        try:
-            self._roles.copy_of(queue).apply(message[6])
-        except (OSError, DamagedData, Unreadable) as error:  # the leader drops us, and tries again
-            log.error("cannot mirror %s: %s", queue.describe(), error)
-            del self._mirrors[queue.id]
+    def _apply(self, peer: Peer, queue: ClusterQueue, mirror: Mirror) -> None:
+        """If a read keeps it from answering for long, the leader goes on without this copy."""
+        if self._mirrors.get(queue.id) is not mirror or mirror.epoch != queue.placement.epoch:
             return
-        holding = [HOLDING, queue.id, mirror.number, message[3], message[4], message[5]]
-        answer = partial(self._answer, peer, queue, mirror, holding)
-        queue.vhost.catalog.all_synced().when_ready(answer)
+        copy = self._roles.copy_of(queue)
+        while mirror.batches:
+            try:
+                copy.apply(mirror.batches[0][6])
+            except Unreadable:
+                readable = Future()
+                queue.vhost.broker.stalls.when_any_readable(copy.backlogs, readable.resolve)
+                readable.when_ready(partial(self._apply, peer, queue, mirror))
+                return
+            holding = [HOLDING, queue.id, mirror.number, *mirror.batches.popleft()[3:6]]
+            answer = partial(self._answer, peer, queue, mirror, holding)
+            queue.vhost.catalog.all_synced().when_ready(answer)
 
     def _answer(self, peer: Peer, queue: ClusterQueue, mirror: Mirror, holding: list[Any]) -> None:
         if mirror.accepts(peer.disk, mirror.number, queue.placement.epoch):

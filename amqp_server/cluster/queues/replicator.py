@@ -181,6 +181,12 @@ class Replicator(Job):
         if peer is not None and not peer.is_full() and not self._is_stopped:
             self.run()
             self.machine.copy_more(disk)
+            stalls = self.queue.context.services.stalls
+            stalls.when_any_readable(self._copy.backlogs, self._copy_more_to_all)
+
+    def _copy_more_to_all(self) -> None:
+        for disk in list(self.machine.sessions):
+            self._copy_more(disk)
 
     def send_adopted(self, records: Records, size_bytes: int) -> None:
         self._records += records
@@ -197,8 +203,7 @@ class Replicator(Job):
         self._stuck_ticks = self._stuck_ticks + 1 if self._uncommitted else 0
         if self._stuck_ticks > PATIENCE_TICKS:
             self._fail_uncommitted()
-        for disk in list(self.machine.sessions):
-            self._copy_more(disk)
+        self._copy_more_to_all()
 
     def review(self, around: Surroundings) -> None:
         self.run()

@@ -20,16 +20,18 @@ from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.queue import ClusterQueue
 from amqp_server.cluster.queues.roles import Roles
 from amqp_server.cluster.replication.copies import MESSAGES, PURGE, WAITING, Copy, held_slots
+from amqp_server.cluster.replication.replication import Records
 from amqp_server.cluster.replication.seen import Seen
 from amqp_server.cluster.replication.tombstones import SeenSpans
 from amqp_server.persistence.backlog import Backlog
-from amqp_server.persistence.errors import DamagedData, Unreadable
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.future import resolved
 
 log = logging.getLogger(__name__)
 
-# Taking the deleted messages out of a backlog reads those that stay, within one turn. If more than
-# so many stay, it is kept whole.
+# Taking the deleted messages out of a backlog reads those that stay. If more than so many stay,
+# it is kept whole.
 _MAX_SORTED_OUT = 1000
 
 
@@ -42,16 +44,29 @@ class LostAndFound:
 
     def take(self, copy: Copy, deleted: SeenSpans, origin: str) -> None:
         """Take over a copy that has no queue, and keep all but the deleted messages."""
-        copy.forget()
+        self._broker.scheduler.chores.run(self._sort_out(copy, deleted, origin))
+
+    def _sort_out(self, copy: Copy, deleted: SeenSpans, origin: str) -> Steps:
+        """Until this ends the copy stays stored, so a crash makes it begin again."""
+        kept: list[int] = []
         for role, backlog in copy.present():
             staying = _first_outside(backlog, Seen(deleted[role]), _MAX_SORTED_OUT + 1)
-            if not staying:
+            kept += [role] if staying else []
+            if 0 < len(staying) <= _MAX_SORTED_OUT and len(staying) < backlog.ready:
+                yield from self._purge(copy, backlog, [[PURGE, role, staying]])
+        copy.forget()
+        for role, backlog in copy.present():
+            if role in kept:
+                self._keep(backlog, WAITING if role == WAITING else MESSAGES, origin)
+            else:
                 self._broker.store.drop_backlog(backlog)
-                continue
-            if len(staying) <= _MAX_SORTED_OUT and len(staying) < backlog.ready:
-                with suppress(OSError, DamagedData, Unreadable):  # then it is kept whole
-                    copy.apply([[PURGE, role, staying]])
-            self._keep(backlog, WAITING if role == WAITING else MESSAGES, origin)
+
+    def _purge(self, copy: Copy, backlog: Backlog, records: Records) -> Steps:
+        """If reads keep failing, the backlog is kept whole."""
+        while backlog.read_error is None:
+            with suppress(Unreadable):
+                return copy.apply(records)
+            yield self._broker.stalls.readable(backlog)
 
     def search_directory(self) -> None:
         """Call this at a start, once the cluster has all definitions that this node brings."""

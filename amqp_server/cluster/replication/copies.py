@@ -25,6 +25,7 @@ from amqp_server.cluster.replication.replication import Records
 from amqp_server.cluster.replication.seen import Seen
 from amqp_server.persistence import copying
 from amqp_server.persistence.backlog import Backlog, ChangeListener
+from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.persistence.page import GONE, SLOT_BITS, SLOT_MASK, Page
 from amqp_server.persistence.store import Store
@@ -188,7 +189,7 @@ class Copy:
     def adopt(self, records: Records, taken: Records) -> None:
         """Put in the offered messages that it hasn't seen or can't read.
 
-        Their records are added to `taken`. Raises as `apply` does. The backlogs must be there.
+        Their records are added to `taken`. Raises `Unreadable`. The backlogs must be there.
         """
         page_key, slots, adopted_seq = (-1, -1), b"", -1
         for each in records:
@@ -243,28 +244,35 @@ class Copy:
         ]
 
     def apply(self, records: Records) -> None:
-        """Raises `OSError`, `DamagedData` or `Unreadable`, with the earlier records applied."""
-        for each in records:
-            record: list[Any] = each
-            operation: int = record[0]
-            backlog = self.backlog(record[1])
-            if operation == PURGE:
-                _purge(backlog, record[2])
-            elif operation == SEEN:
-                for first, end in record[2]:
-                    self.seen[record[1]].add(first, end)
-            elif operation == CONSUMED:
-                self.has_had_consumer = True
-            elif copying.page_holding(backlog, record[2]) is None:
-                if operation == PUT:
-                    _put(backlog, record)
-                    self.seen[record[1]].note(record[2])
-            elif operation == PUT:
-                _heal(backlog, record)
-            elif operation == REMOVE:
-                _remove(backlog, record[2], record[3], record[4])
-            elif operation == RETURNS:
-                backlog.set_returns(record[2], record[3])
+        """After `Unreadable`, the list has lost the records that were applied. Call it again."""
+        at = 0
+        try:
+            for at in range(len(records)):
+                self._apply_one(records[at])
+        except Unreadable:
+            del records[:at]
+            raise
+
+    def _apply_one(self, record: list[Any]) -> None:
+        operation: int = record[0]
+        backlog = self.backlog(record[1])
+        if operation == PURGE:
+            _purge(backlog, record)
+        elif operation == SEEN:
+            for first, end in record[2]:
+                self.seen[record[1]].add(first, end)
+        elif operation == CONSUMED:
+            self.has_had_consumer = True
+        elif copying.page_holding(backlog, record[2]) is None:
+            if operation == PUT:
+                _put(backlog, record)
+                self.seen[record[1]].note(record[2])
+        elif operation == PUT:
+            _heal(backlog, record)
+        elif operation == REMOVE:
+            _remove(backlog, record[2], record[3], record[4])
+        elif operation == RETURNS:
+            backlog.set_returns(record[2], record[3])
 
 
 def _put(backlog: Backlog, record: list[Any]) -> None:
@@ -295,14 +303,14 @@ def _remove(backlog: Backlog, seq: int, body_bytes: int, acknowledged: bool) -> 
     backlog.remove(seq, body_bytes, acknowledged)
 
 
-def _purge(backlog: Backlog, staying: list[int]) -> None:
+def _purge(backlog: Backlog, record: list[Any]) -> None:
+    """The sizes of the messages that stay are added to the record, so that each is read once."""
+    for seq in record[2][len(record) - 3 :]:
+        message = backlog.read(seq) if copying.page_holding(backlog, seq) else None
+        record.append(0 if message is None else len(message.body))
     backlog.give_back_damaged()
-    try:
-        for seq in staying:
-            if copying.page_holding(backlog, seq) is not None:
-                message = backlog.read(seq)
-                if message is not None:
-                    backlog.take(seq, len(message.body))
-        backlog.purge()
-    finally:
-        copying.reclaim(backlog)
+    for seq, body_bytes in zip(record[2], record[3:], strict=True):
+        if copying.page_holding(backlog, seq):
+            backlog.take(seq, body_bytes)
+    backlog.purge()
+    copying.reclaim(backlog)

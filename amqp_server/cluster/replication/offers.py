@@ -19,6 +19,7 @@ from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Scheduler, Timer
 
 _RETRY_MS: Final = 1000
+_READ_MS: Final = 10  # until it looks whether the disk has delivered
 
 
 class Offer:
@@ -43,7 +44,7 @@ class Offer:
     def send_next(self) -> None:
         chunk = self._chunk = self._chunk or next(self._chunks, NO_MORE)
         if chunk is None:
-            self._timer.set_after(_RETRY_MS)
+            self._timer.set_after(_READ_MS)
         elif chunk == NO_MORE:
             self._on_done()
         else:

@@ -291,6 +291,10 @@ class Leader:
     def _handover(self, around: Surroundings) -> Placement | None:
         placement, heirs = self.placement, around.heirs
         ready = [disk for disk in heirs if disk in placement.in_sync and self._is_level(disk)]
+        if around.is_hung and not ready:  # it may be unable to read what they lack
+            ready = [
+                disk for disk in heirs if around.live.get(disk) == placement.in_sync.get(disk, -1)
+            ]
         if ready and not self.is_leaving:
             self._last_index = self.index
         self.is_leaving = len(ready) > 0

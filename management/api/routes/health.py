@@ -9,7 +9,7 @@ from amqp_server.management.api.errors import CUT_OFF
 from amqp_server.management.api.leaders import count_without_quorum
 from amqp_server.management.api.responses import json_response
 from amqp_server.management.api.routes.overview import listener_view
-from amqp_server.management.api.stored_messages import count_damaged, read_error
+from amqp_server.management.api.stored_messages import count_damaged, disk_trouble, read_error
 from amqp_server.management.api.views import node_name, running_nodes
 from amqp_server.management.definitions.fields import Fields
 
@@ -32,9 +32,9 @@ def _troubles(call: Call) -> Iterator[Trouble]:
         resource, _, disk = key.partition(" on ")  # another node's is `RESOURCE on DISK`
         yield cluster.members.name_of(disk) if cluster and disk else me, resource, reason
     yield me, "disk reads", read_error(call.broker)
+    yield me, "disk speed", disk_trouble(call)
     if cluster is not None:
         yield me, "etcd", cluster.members.trouble
-        yield me, "disk speed", cluster.disk_health.trouble
         for member in cluster.members.live.values():
             if member.disk_state and member.disk != cluster.disk:
                 yield member.name, "disk speed", f"the disk of {member.name} is slow or failing"
@@ -68,8 +68,7 @@ def storage(call: Call) -> Response:
     problems = [read_error(call.broker)]
     if count := count_damaged(call.broker):
         problems.append(f"{count} messages are set aside as damaged; see `amqp-server data repair`")
-    disk_trouble = call.cluster.disk_health.trouble if call.cluster else None
-    return _verdict("; ".join(filter(None, problems)) or disk_trouble)
+    return _verdict("; ".join(filter(None, problems)) or disk_trouble(call))
 
 
 @routes.get("healthchecks/node/{node}")

@@ -27,6 +27,7 @@ _NODE = {
     "rabbitmq_disk_space_available_limit_bytes": "disk_free_limit",
     "rabbitmq_alarms_memory_used_watermark": "mem_alarm",
     "rabbitmq_alarms_free_disk_space_watermark": "disk_free_alarm",
+    "amqp_server_alarms_disk_hung": "disk_hung_alarm",
     "rabbitmq_process_open_fds": "fd_used",
     "rabbitmq_process_max_fds": "fd_total",
     "amqp_server_data_bytes": "data_bytes",

@@ -16,7 +16,7 @@ from amqp_server.management.api.peers import gather, shared, summed
 from amqp_server.management.api.rates import DEPTHS
 from amqp_server.management.api.responses import in_order, list_rows
 from amqp_server.management.api.routes.connections import visible_connections
-from amqp_server.management.api.stored_messages import count_damaged, read_error
+from amqp_server.management.api.stored_messages import count_damaged, disk_trouble, read_error
 from amqp_server.management.definitions.export import RABBITMQ_VERSION, VERSIONS
 from amqp_server.management.definitions.fields import Json
 from amqp_server.server.listeners import Port
@@ -168,6 +168,8 @@ async def node_view(call: Call, _: None = None) -> Json:
         "sync_ms": round(node.storage.journal.sync_ms, 3),
         "messages_damaged": count_damaged(call.broker),
         "read_error": read_error(call.broker),
+        "disk_trouble": disk_trouble(call),
+        "disk_hung_alarm": call.broker.alarms.hung_disk is not None,
         "data_dir": str(data_dir),
         "exchange_types": _EXCHANGE_TYPES,
         **_membership(call),
@@ -185,7 +187,6 @@ def _membership(call: Call) -> Json:
         "being_drained": members.me.is_draining,
         "queues_led": leaders.count_led(call),
         "etcd_trouble": members.trouble,
-        "disk_trouble": cluster.disk_health.trouble,
     }
 
 

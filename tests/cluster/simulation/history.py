@@ -308,7 +308,10 @@ class History:
             rule = world.leaders()[0].queue.rule() if world.leaders() else None
             if rule and rule.copies > 1:
                 fit = [each for each in working if each.name in (rule.names or [each.name])]
-                if len(fit) >= rule.min_copies:
+                has_readable_copy = any(
+                    world.placement.in_sync.get(each.id) == each.incarnation for each in working
+                )
+                if len(fit) >= rule.min_copies and has_readable_copy:
                     await world.run_until(self._confirms(fit[:1]), "it waits for a hung disk")
         for machine in world.machines:
             machine.disk_state = WELL

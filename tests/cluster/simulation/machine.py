@@ -56,6 +56,7 @@ class Machine:
 
     def start(self):
         self.disk.before_read = self._before_read
+        self.disk.is_cached = self._is_cached
         self.node = SimulatedClusterNode(self)
         self.id, self.client = self.node.cluster.disk, Client(self)
         self.is_refusing, self._held, self._numbers = False, None, {}
@@ -191,6 +192,9 @@ class Machine:
 
     # Faults
 
+    def _is_cached(self):
+        return not self.read_error_share and self.world.random.random() < 0.5
+
     def _before_read(self, name):
         may_fail = self.read_error_share and name.startswith(page_files.PREFIX)
         if may_fail and self.world.random.random() < self.read_error_share:
@@ -223,6 +227,8 @@ class Machine:
     def damage(self):
         """Change a byte of some messages that are only on its disk. Say whether there were any."""
         paged = [it[1:] for it in live_slots(self.copy) if not it[2].in_memory(it[3])]
+        unwritten = self.node.broker.store.pager.files.unwritten
+        paged = [it for it in paged if it[1].extent_of(it[2]) not in unwritten]
         if not paged:
             return False
         _, page, slot = self.world.random.choice(paged)

@@ -161,7 +161,7 @@ def run(event, setting):
         try:
             with time_limit(setting.timeout_s):
                 event.function(Trial(event, setting, result, stack), result.size)
-        except NotDone:
+        except (NotDone, TimeoutError):
             result.error = "did not finish" + " its set-up" * (result.set_up_s is None)
         except AssertionError as error:
             result.error = f"wrong result: {error}"

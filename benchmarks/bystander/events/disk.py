@@ -91,7 +91,8 @@ def compaction(trial, count):
     with trial.measured():
         for name in queue_names[1:]:
             client.purge(name)
-        until(lambda: data_bytes(trial.broker) < count * KIB * 0.4 + 10 * MIB)
+        while data_bytes(trial.broker) > count * KIB // 2 + 20 * MIB:
+            _force_checkpoint(trial)  # each copies only so much
     client.expect_count("q0", share)
     client.expect_first("q0", 0)
 

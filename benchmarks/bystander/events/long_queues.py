@@ -9,7 +9,7 @@ from support.load import message_frames, with_priority
 
 _FANOUT_WIDTH = 5000
 _FANOUT_DEPTH = 1000
-_BLOCKED_FOR_GOOD_S = 15
+_BLOCKED_FOR_GOOD_S = 15  # a publisher that waits so long has met an alarm that stays
 
 
 def _backlog(trial, count, **options):

@@ -29,7 +29,7 @@ def _falling_due(trial, frames, count, offsets_ms):
     messages are published during the event.
     """
     client, offsets_ms = trial.client, itertools.islice(offsets_ms, count)
-    due_at = time.monotonic() + 0.5 + count * (1 / 250_000 + len(frames) / 200e6)
+    due_at = time.monotonic() + 0.5 + count * (1 / 220_000 + len(frames) / 130e6)
     starts_at = due_at - _HEAD_START_S
 
     def publish_batch():

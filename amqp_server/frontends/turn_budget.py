@@ -1,7 +1,8 @@
 """A connection's share of one turn, for work that the size of a read doesn't bound well.
 
 A declare costs many times what a publish of its size does, and so does a publish to thousands
-of queues. Channels that pass the share wait for the next turn, and the socket isn't read.
+of queues, or one that makes messages die. Channels that pass the share wait for the next turn,
+and the socket isn't read. Once the turn's time is up, the share is smaller.
 """
 
 # Compiled with mypyc.
@@ -12,9 +13,10 @@ from typing import Final
 
 from amqp_server.runtime.scheduler import Job, Scheduler, Timer
 
-# Costs count puts of a message into one queue.
+# Costs count puts of a message into one queue, which take about a microsecond.
 METHOD_COST: Final = 100
 SHARE: Final = 100 * METHOD_COST
+_SURE_SHARE: Final = SHARE // 4
 
 
 class TurnBudget:
@@ -31,12 +33,15 @@ class TurnBudget:
             self._turn_ms = self._scheduler.now_ms
             self._spent = 0
         self._spent += cost
-        return self._spent > SHARE
+        if self._spent <= _SURE_SHARE:
+            return False
+        return self._spent > SHARE or not self._scheduler.chores.has_time()
 
     def wait(self, job: Job) -> None:
+        """One that has spent far more pauses, since what it has left behind is still to do."""
         if not self.is_used_up:
             self.is_used_up = True
-            Timer(self._scheduler, self._renew).set_after(0)
+            Timer(self._scheduler, self._renew).set_after(int(self._spent > 2 * SHARE))
         self._waiting.append(job)
 
     def _renew(self) -> None:

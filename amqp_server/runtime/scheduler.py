@@ -13,10 +13,9 @@ from typing import Final
 
 from amqp_server.persistence.message import NEVER
 from amqp_server.persistence.store import Store
-from amqp_server.runtime.chores import Chores
+from amqp_server.runtime.chores import Chore, Chores
 
-CHORE_MESSAGES: Final = 1000  # how many messages background work may handle before it yields
-CHORE_BYTES: Final = 8 * 1024 * 1024  # and how much it may bring into memory in one turn
+_SURE_TIMERS: Final = 64  # fire in each turn, also if it has no time left
 
 
 class Job:
@@ -35,6 +34,10 @@ class Job:
 
 def _raise(error: Exception) -> None:
     raise error
+
+
+def _do_nothing() -> None:
+    pass
 
 
 class Callback(Job):
@@ -80,15 +83,17 @@ class Timer:
         self.ticket = 0
 
     def stop(self) -> None:
-        """Cancel it for good: setting it again does nothing."""
+        """Cancel it for good: setting it again does nothing. It lets go of its callback's owner."""
         self.is_stopped = True
+        self.callback = _do_nothing
         self.cancel()
 
 
 class Scheduler:
     def __init__(self, store: Store, now_ms: int) -> None:
         self.now_ms = now_ms
-        self.chore_bytes = 0  # of the messages that have died or been let go in this turn
+        self.output_us = 0  # about how long this turn's deliveries take to make and to send
+        self.is_fanning_out = False  # so the queue in hand is one of many, and may put off its work
         self.lead_ms = 0  # over the wall clock, once that has been stepped
         self.journal = journal = store.journal
         self.chores = Chores(store, self.settle)
@@ -99,6 +104,7 @@ class Scheduler:
         self._heap: list[tuple[int, int]] = []  # (due_ms, ticket), also of cancelled timers
         self._next_ms = NEVER
         self._tickets = 0
+        self._has_late_timers = False
         self._after_sync: dict[int, list[Job]] = {}
         self._synced = journal.synced
         self._pager = store.pager
@@ -170,7 +176,8 @@ class Scheduler:
     def remove_timer(self, ticket: int) -> None:
         del self._timers[ticket]
         if len(self._heap) > 2 * len(self._timers) + 64:
-            self._heap = sorted([(timer.due_ms, key) for key, timer in self._timers.items()])
+            self._heap = [entry for entry in self._heap if entry[1] in self._timers]
+            heapq.heapify(self._heap)
 
     def timers(self) -> dict[int, Timer]:
         """Those that are set, by rising ticket."""
@@ -181,27 +188,41 @@ class Scheduler:
         return self._next_ms
 
     def run_timers(self) -> None:
-        """Fire what is due. A timer that is set again for now waits for the next call."""
-        self.chore_bytes = 0
-        if self._next_ms > self.now_ms:
-            return
-        due: list[int] = []
+        """Fire what is due. If that takes long, the rest is a chore."""
+        self.output_us = 0
+        if self._next_ms <= self.now_ms and self._fire_timers():
+            self.chores.start(_LateTimers(self))
+
+    def _fire_timers(self) -> bool:
+        """Say whether to go on as a chore. One set again for now waits for the next call."""
+        last_ticket, fired = self._tickets, 0
+        newer: list[tuple[int, int]] = []
         while self._heap and self._heap[0][0] <= self.now_ms:
-            due.append(heapq.heappop(self._heap)[1])
-        self._next_ms = self._heap[0][0] if self._heap else NEVER
-        for ticket in due:
-            timer = self._timers.get(ticket)
-            if timer is not None:
+            if fired >= _SURE_TIMERS and not self.chores.has_time():
+                break
+            fired += 1
+            entry = heapq.heappop(self._heap)
+            timer = self._timers.get(entry[1])
+            if entry[1] > last_ticket:
+                newer.append(entry)
+            elif timer is not None:
                 timer.cancel()
                 timer.callback()
+        is_late = len(self._heap) > 0 and self._heap[0][0] <= self.now_ms
+        for entry in newer:
+            heapq.heappush(self._heap, entry)
+        self._next_ms = self._heap[0][0] if self._heap else NEVER
+        return is_late and not self._has_late_timers
 
-    def chore_budget(self) -> int:
-        """How many messages background work may move now: none while the disk is behind."""
-        return 0 if self.journal.is_congested() or self.has_moved_enough() else CHORE_MESSAGES
 
-    def has_moved_enough(self) -> bool:
-        return self.chore_bytes > CHORE_BYTES
+class _LateTimers(Chore):
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self.waits_for_disk = False
+        self._scheduler = scheduler
+        scheduler._has_late_timers = True
 
-    def next_chore_ms(self) -> int:
-        """When background work that ran out of budget should go on."""
-        return self.now_ms + (1 if self.journal.is_congested() else 0)
+    def step(self) -> bool:
+        self._scheduler._fire_timers()
+        self._scheduler._has_late_timers = False
+        return False

@@ -21,9 +21,11 @@ class MovableTime:
     async def advance(self, node: Node, left_ms: int) -> None:
         scheduler = node.broker.scheduler
         seen_ticket = 0
-        while left_ms or node.loop.has_work():
+        while left_ms or node.loop.has_work() or not scheduler.chores.is_idle():
             seen_ticket = _postpone_real_time(scheduler, seen_ticket, left_ms)
             step_ms = min(left_ms, max(scheduler.next_timer_ms() - self.clock.now_ms(), 0))
+            if not scheduler.chores.is_idle():  # what fell due at this time isn't done yet
+                step_ms = 0
             self.skipped_ms += step_ms
             left_ms -= step_ms
             node.loop.turn(0.0)

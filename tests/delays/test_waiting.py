@@ -143,7 +143,7 @@ def test_messages_on_disk_fall_due_in_order(broker, waits_in):
 
 
 def test_a_kill_amid_the_moves_loses_and_repeats_nothing(start_broker):
-    broker, total = start_broker(), 3000
+    broker, total = start_broker(), 2000  # a commit of so few takes no time, so they start together
     with channel_of(broker) as channel:
         declare(channel)
         channel.tx_select()

@@ -26,15 +26,18 @@ class Bench:
         scheduler, journal = self.broker.scheduler, self.broker.store.journal
         while True:
             scheduler.now_ms += 1
+            scheduler.chores.renew()
             scheduler.run_timers()
+            scheduler.chores.take_turn(0)
             scheduler.run_jobs()
             journal.hurry(journal.position())
             batch = journal.next_batch()
-            if batch is None:
+            if batch is not None:
+                self._writer.write(batch)
+                journal.mark_synced(batch.number)
+                scheduler.note_syncs()
+            elif scheduler.chores.is_idle():
                 return
-            self._writer.write(batch)
-            journal.mark_synced(batch.number)
-            scheduler.note_syncs()
 
     def restarted(self):
         self.settle()

@@ -40,6 +40,7 @@ def add_queue(broker, vhost_name, arguments=NO_ARGUMENTS, creator=""):
 def advance(broker, by_ms):
     broker.scheduler.now_ms += by_ms
     broker.scheduler.run_timers()
+    broker.scheduler.chores.take_turn(0)
 
 
 @pytest.mark.parametrize("is_used", [True, False])

@@ -42,11 +42,15 @@ def test_the_sliding_window_behaves_as_a_dict(queue, seed):
                 unacked.pop(tag)
         else:
             tag = chance.choice([0, *model])
-            popped = unacked.pop_through(tag)
+            popped = []
+            while (oldest := unacked.oldest()) and (not tag or oldest.tag <= tag):
+                popped.append(unacked.pop(oldest.tag))
             assert popped == [model[each] for each in model if not tag or each <= tag]
             if chance.random() < 0.7:
-                unacked.restore(popped)
+                for delivery in chance.sample(popped, len(popped)):
+                    unacked.restore(delivery)
             else:
                 model = {each: kept for each, kept in model.items() if tag and each > tag}
         assert unacked.count == len(model)
+    assert set(model) <= set(unacked.tags())
     assert unacked.all() == list(model.values())

@@ -1,19 +1,23 @@
 """The consuming side of one channel: its consumers, what they hold, and how that is settled.
 
 Each delivery gets a *tag*, counting up from 1. A front end sends the delivery under that tag, and
-calls `settle_tag` with the client's answer. A transaction instead takes deliveries out with
-`unacked.pop_some`, and later calls `settle` for each, or `unacked.restore`.
+calls `settle_tag` with the client's answer. A transaction has them postponed, and later has
+`settler` settle them, or calls `restore`.
+
+What is too much for one turn goes on in later ones, also after the channel's end.
 """
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
-from amqp_server.broker.consuming.refusals import Refusals, settle_share
+from amqp_server.broker.consuming.ack_timeout import AckTimeout
+from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.consuming.settler import Settler
 from amqp_server.broker.consuming.unacked import Unacked
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.queues.backend import ACKNOWLEDGE, FAIL, RETURN, Delivery
@@ -22,8 +26,8 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.broker.session import Session
 from amqp_server.persistence.message import NEVER
+from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.future import Future, all_of
-from amqp_server.runtime.scheduler import Timer
 
 _PRUNE_EVERY: Final = 256
 
@@ -38,15 +42,17 @@ class Deliveries:
         self.consumer_prefetch = 0  # for each consumer that starts from now on
         self.shared = SharedPrefetch(broker.max_unacked)
         self.unacked = Unacked()
+        self.settler = Settler(broker)
         self._scheduler = broker.scheduler
+        self._catalog = broker.catalog
         self._quota = broker.quota
         self._counters = counters
         self._vhost_counters = session.vhost.counters
         self._is_clustered = broker.catalog.is_shared
         self._touched: set[Queue] = set()  # those that the next `barriers` must cover
-        self._refusals: Refusals | None = None
-        self._on_timeout = on_timeout
-        self._timeout = Timer(broker.scheduler, self._check_timeouts)
+        self._strays: dict[Queue, int] = {}  # how many it holds of gets and of ended consumers
+        self._on_timeout: Callable[[int], None] | None = on_timeout  # None once it has ended
+        self._timeout: AckTimeout | None = None
 
     def set_prefetch(self, count: int, shared: bool, reaches_running: bool) -> None:
         """With `reaches_running`, a limit for each consumer also applies to those there are."""
@@ -81,15 +87,31 @@ class Deliveries:
     def barriers(self) -> list[Future]:
         """Each is ready once other nodes know of the settlements and cancels so far."""
         touched, self._touched = self._touched, set()
-        futures, refusals = [queue.backend.barrier() for queue in touched], self._refusals
-        if refusals is not None and not refusals.done.is_ready:
-            futures.append(refusals.done.then(lambda _: all_of(self.barriers())))
+        futures = [queue.backend.barrier() for queue in touched]
+        unfinished = self.settler.unfinished()
+        if unfinished is not None:
+            is_stored = any(queue.durable for queue in self.queues())
+            futures.append(unfinished.then(partial(self._later_barriers, is_stored)))
         return futures
+
+    def _later_barriers(self, is_stored: bool, _result: object) -> Future:
+        """The last dead letters join the batch that is forming, so its sync covers them."""
+        return all_of(self.barriers() + ([self._catalog.all_synced()] if is_stored else []))
+
+    def queues(self) -> list[Queue]:
+        """Those that it holds deliveries of, perhaps with repeats."""
+        return [*self._strays, *[each.queue for each in self.consumers.values() if each.unacked]]
+
+    def _count_strays(self, queue: Queue, more: int) -> None:
+        count = self._strays.pop(queue, 0) + more
+        if count > 0:
+            self._strays[queue] = count
 
     def forget(self, consumer: Consumer) -> None:
         del self.consumers[consumer.tag]
         self._quota.count("consumer", consumer.tag, consumer.arguments, -1)
         consumer.stop_waiting()
+        self._count_strays(consumer.queue, consumer.unacked)
 
     def cancel_all(self) -> None:
         for tag in list(self.consumers):
@@ -99,7 +121,9 @@ class Deliveries:
         """The channel is ending, so all that it holds goes back to its queues."""
         self.cancel_all()
         self.requeue_all(FAIL)
-        self._timeout.cancel()
+        if self._timeout is not None:
+            self._timeout.timer.stop()
+        self._timeout = self._on_timeout = None
 
     def track(self, delivery: Delivery, no_ack: bool, timeout_ms: int) -> int:
         """Count a delivery that is about to be sent, and return its tag."""
@@ -111,40 +135,78 @@ class Deliveries:
         if no_ack:
             delivery.settle(ACKNOWLEDGE)
             return self.unacked.add(None)
-        if consumer is not None:
+        if consumer is None:
+            self._count_strays(queue, 1)
+        else:
             consumer.count_delivered()
         timeout_ms = min(timeout_ms, queue.settings.consumer_timeout_ms)
         if timeout_ms != UNLIMITED:
             delivery.deadline_ms = delivery.time_ms + timeout_ms
-            self._timeout.set_by(delivery.deadline_ms)
+            self._watch(delivery)
         return self.unacked.add(delivery)
 
-    def settle_tag(self, tag: int, multiple: bool, how: int) -> Future | None:
+    def _watch(self, delivery: Delivery) -> None:
+        if self._timeout is None:
+            if self._on_timeout is None:
+                return
+            self._timeout = AckTimeout(
+                self._scheduler, self.unacked, self.settler, self._on_timeout
+            )
+        self._timeout.timer.set_by(delivery.deadline_ms)
+
+    def settle_tag(
+        self, tag: int, multiple: bool, how: int, into: Postponed | None = None
+    ) -> Future | None:
         """Settle that delivery, or all up to it. Raises `ChannelError` if the tag is unknown.
 
         If that is too much for one turn, hold the client's input until the result is ready.
         """
-        if how != ACKNOWLEDGE:
-            return self._refuse(deque(self.unacked.pop_some(tag, multiple)), how)
-        if multiple:
-            for delivery in self.unacked.pop_through(tag):
-                self.settle(delivery, how)
-        else:
+        if how == ACKNOWLEDGE and not multiple and into is None:
             self.settle(self.unacked.pop(tag), how)
-        return None
+            return None
+        if tag or not multiple:
+            self.unacked.require(tag)
+        tag = tag or self.unacked.last_tag()
+        if self.settler.unfinished() is None and self._take(tag, multiple, how, into) is None:
+            return None
+        is_requeue = how in (RETURN, FAIL) and into is None
+        steps = self._take_all(tag, multiple, how, into)
+        return self.settler.run(steps, self.queues() if is_requeue else [])
 
-    def requeue_all(self, how: int = RETURN) -> None:
-        self._refuse(deque(self.unacked.pop_through(0)), how)
+    def requeue_all(self, how: int = RETURN) -> Future | None:
+        return self.settle_tag(0, True, how)
 
-    def _refuse(self, deliveries: deque[Delivery], how: int) -> Future | None:
-        """None if they are settled now. Otherwise that goes on, also after the channel's end."""
-        refusals, scheduler = self._refusals, self._scheduler
-        if refusals is None or refusals.done.is_ready:
-            if not settle_share(deliveries, how, self.settle, scheduler):
+    def _take(self, tag: int, multiple: bool, how: int, into: Postponed | None) -> Future | None:
+        """As many as can be now. Returns the next one's obstacle, or None if that was all."""
+        unacked, settler = self.unacked, self.settler
+        while True:
+            delivery = unacked.oldest() if multiple else unacked.find(tag)
+            if delivery is None or delivery.tag > tag:
                 return None
-            refusals = self._refusals = Refusals(self.settle, scheduler)
-        refusals.add(deliveries, how)
-        return refusals.done
+            obstacle = settler.obstacle(delivery, how if into is None else ACKNOWLEDGE)
+            if obstacle is not None:
+                return obstacle
+            unacked.pop(delivery.tag)
+            if into is None:
+                self.settle(delivery, how)
+            else:
+                into.add(delivery, how)
+
+    def _take_all(self, tag: int, multiple: bool, how: int, into: Postponed | None) -> Steps:
+        while (obstacle := self._take(tag, multiple, how, into)) is not None:
+            yield obstacle
+
+    def restore(self, postponed: Postponed) -> Steps:
+        """They are unsettled again."""
+        while postponed.deliveries:
+            obstacle = self.settler.obstacle(postponed.deliveries[0], ACKNOWLEDGE)
+            if obstacle is not None:
+                yield obstacle
+                continue
+            delivery = postponed.pop()
+            self.unacked.restore(delivery)
+            if delivery.deadline_ms != NEVER:
+                self._watch(delivery)
 
     def settle(self, delivery: Delivery, how: int) -> None:
         queue, consumer = delivery.queue, delivery.consumer
@@ -154,15 +216,7 @@ class Deliveries:
             queue.counters.ack += 1
             self._counters.ack += 1
             self._vhost_counters.ack += 1
+        if consumer is None or consumer.has_ended:
+            self._count_strays(queue, -1)
         if consumer is not None:
             consumer.count_settled()
-
-    def _check_timeouts(self) -> None:
-        first_ms, timeout_ms = NEVER, 0
-        for delivery in self.unacked.all():
-            if delivery.deadline_ms < first_ms:
-                first_ms, timeout_ms = delivery.deadline_ms, delivery.deadline_ms - delivery.time_ms
-        if first_ms > self._scheduler.now_ms:
-            self._timeout.set(first_ms)
-        else:
-            self._on_timeout(timeout_ms)

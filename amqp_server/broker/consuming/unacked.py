@@ -1,19 +1,24 @@
 """A channel's unsettled deliveries, by delivery tag.
 
 Tags count up and are mostly settled soon, so a list that slides along them does the work of a
-dict. What is left behind when it slides goes into a real one.
+dict. What is left behind when it slides goes into a real one. No call takes long, however many
+there are, except `all`.
 """
 
 # Compiled with mypyc.
 
 from __future__ import annotations
 
+import heapq
+from collections.abc import Iterator
+from itertools import chain
 from typing import Final
 
 from amqp_server.broker.queues.backend import Delivery
-from amqp_server.wire.errors import precondition_failed
+from amqp_server.wire.errors import ChannelError, precondition_failed
 
 _MIN_WINDOW: Final = 64
+_MOST_LEFT_BEHIND: Final = 64  # at a time
 
 
 class Unacked:
@@ -22,7 +27,8 @@ class Unacked:
         self._window: list[Delivery | None] = []
         self._first_tag = 1  # of the window's first place
         self._start = 0  # the window is empty before this place
-        self._older: dict[int, Delivery] = {}  # in order of tag
+        self._older: dict[int, Delivery] = {}
+        self._older_tags: list[int] = []  # a heap, also of some that have left
 
     def add(self, delivery: Delivery | None) -> int:
         """Return the next tag. With None it is used up, and nothing is kept."""
@@ -36,61 +42,88 @@ class Unacked:
         return tag
 
     def _slide(self) -> None:
-        cut = len(self._window) - self.count
-        for at in range(self._start, cut):
-            delivery = self._window[at]
+        cut, moved = len(self._window) - self.count, 0
+        while self._start < cut:
+            delivery = self._window[self._start]
             if delivery is not None:
-                self._older[delivery.tag] = delivery
+                if moved == _MOST_LEFT_BEHIND:
+                    return
+                moved += 1
+                self._window[self._start] = None
+                self._leave_behind(delivery)
+            self._start += 1
         self._window = self._window[cut:]
         self._first_tag += cut
-        self._start = max(0, self._start - cut)
+        self._start -= cut
+
+    def _leave_behind(self, delivery: Delivery) -> None:
+        if len(self._older_tags) > _MIN_WINDOW + 2 * len(self._older):
+            self._older_tags = sorted(self._older)
+        self._older[delivery.tag] = delivery
+        heapq.heappush(self._older_tags, delivery.tag)
+
+    def last_tag(self) -> int:
+        return self._first_tag + len(self._window) - 1
+
+    def find(self, tag: int) -> Delivery | None:
+        at = tag - self._first_tag
+        delivery = self._window[at] if 0 <= at < len(self._window) else None
+        return self._older.get(tag) if delivery is None and self._older else delivery
+
+    def require(self, tag: int) -> None:
+        if self.find(tag) is None:
+            raise _unknown(tag)
 
     def pop(self, tag: int) -> Delivery:
         at = tag - self._first_tag
         delivery: Delivery | None = None
-        if at < 0:
-            delivery = self._older.pop(tag, None)
-        elif at < len(self._window):
+        if 0 <= at < len(self._window):
             delivery = self._window[at]
             self._window[at] = None
         if delivery is None:
-            raise precondition_failed(f"unknown delivery tag {tag}")
-        if at == self._start:
+            delivery = self._older.pop(tag, None)
+            if delivery is None:
+                raise _unknown(tag)
+        elif at == self._start:
             self._start += 1
         self.count -= 1
         return delivery
 
-    def pop_through(self, tag: int) -> list[Delivery]:
-        """Those up to `tag`, which must itself be unsettled, oldest first. Tag 0 means all."""
-        last = [self.pop(tag)] if tag else []
-        end_tag = tag or self._first_tag + len(self._window)
-        tags: list[int] = []
-        for older in self._older:
-            if older >= end_tag:
-                break
-            tags.append(older)
-        end = end_tag - self._first_tag
-        for at in range(self._start, end):
-            if self._window[at] is not None:
-                tags.append(self._first_tag + at)
-        popped = [self.pop(each) for each in tags]
-        self._start = max(self._start, end)
-        return popped + last
+    def oldest(self) -> Delivery | None:
+        window = self._window
+        while self._start < len(window) and window[self._start] is None:
+            self._start += 1
+        first = window[self._start] if self._start < len(window) else None
+        if not self._older:
+            return first
+        tags = self._older_tags
+        while tags[0] not in self._older:
+            heapq.heappop(tags)
+        return self._older[tags[0]] if first is None or tags[0] < first.tag else first
 
-    def pop_some(self, tag: int, multiple: bool) -> list[Delivery]:
-        return self.pop_through(tag) if multiple else [self.pop(tag)]
+    def restore(self, delivery: Delivery) -> None:
+        """Put back one that was popped."""
+        at = delivery.tag - self._first_tag
+        if at < 0:
+            self._leave_behind(delivery)
+        else:
+            self._window[at] = delivery
+            self._start = min(self._start, at)
+        self.count += 1
 
-    def restore(self, deliveries: list[Delivery]) -> None:
-        """Put back some that were popped."""
-        for delivery in deliveries:
-            at = delivery.tag - self._first_tag
-            if at < 0:
-                self._older[delivery.tag] = delivery
-            else:
-                self._window[at] = delivery
-                self._start = min(self._start, at)
-        self._older = dict(sorted(self._older.items()))
-        self.count += len(deliveries)
+    def tags(self) -> Iterator[int]:
+        """All that it has now, and others, in no order. It may change while they are read."""
+        window = range(self._first_tag + self._start, self.last_tag() + 1)
+        return chain(list(self._older), window)
 
     def all(self) -> list[Delivery]:
-        return [*self._older.values(), *[each for each in self._window if each is not None]]
+        held = [*self._older.values(), *[each for each in self._window if each is not None]]
+        return sorted(held, key=_tag_of) if self._older else held
+
+
+def _tag_of(delivery: Delivery) -> int:
+    return delivery.tag
+
+
+def _unknown(tag: int) -> ChannelError:
+    return precondition_failed(f"unknown delivery tag {tag}")

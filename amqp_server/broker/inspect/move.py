@@ -14,6 +14,7 @@ from amqp_server.broker.queues.backend import UNSENT, Delivery
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.deaths import notes_after_move
+from amqp_server.broker.routing.forward_limits import count_copies
 from amqp_server.broker.routing.receipts import FAILED, REFUSED
 from amqp_server.broker.session import Session
 from amqp_server.exchanges.headers import comparable, facts_of
@@ -25,8 +26,7 @@ from amqp_server.wire.frames import join_address
 from amqp_server.wire.properties import Properties, Summary
 from amqp_server.wire.tables import decode_field, to_bytes
 
-_STEP_MESSAGES = 300
-_STEP_BYTES = 1024 * 1024
+_LOOK_US = 2
 
 
 def _last_death(message: Message) -> tuple[str, bytes]:
@@ -91,13 +91,14 @@ class Move:
         return resolved()
 
     def _step(self) -> None:
-        size_bytes = 0
-        for count, (seq, message) in enumerate(self._scan.next_page(), 1):
+        chores = self._source.queue.scheduler.chores
+        for seq, message in self._scan.next_page():
             if self._is_wanted(message):
                 self._move(seq, message)
             self.examined += 1
-            size_bytes += message.memory_bytes
-            if count == _STEP_MESSAGES or size_bytes >= _STEP_BYTES or self.is_over():
+            chores.count(_LOOK_US)
+            count_copies(chores, message, 1)
+            if self.is_over() or not chores.may_go_on():
                 return
 
     def _is_wanted(self, message: Message) -> bool:

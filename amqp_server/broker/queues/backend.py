@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Final
 
 from mypy_extensions import mypyc_attr
 
-from amqp_server.broker.routing.receipts import Receipt
+from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, Receipt
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.runtime.future import Future, resolved
+from amqp_server.wire.errors import not_found
 from amqp_server.wire.properties import Summary
 
 if TYPE_CHECKING:
@@ -88,13 +89,21 @@ class Backend:
         """Gives a delivery or None, and how many messages are left.
 
         None with some left means: ask again. So no message is taken for a client that has gone
-        while a read kept it waiting.
+        while it had to wait.
         """
         raise NotImplementedError
 
     def settle(self, delivery: Delivery, how: int) -> None:
         """Called by `Delivery.settle`, on the backend that the delivery came from."""
         raise NotImplementedError
+
+    def moves_on(self, delivery: Delivery, how: int) -> bool:
+        """Whether settling it so passes its message on from here, as a dead letter or a retry."""
+        return False
+
+    def fetch(self, delivery: Delivery) -> Future | None:
+        """For one that moves on: None if it can do so now, or else when to ask again."""
+        return None
 
     def redeclare(self) -> Future:
         """Count as a use of the queue. Gives how many ready messages and consumers it has."""
@@ -111,6 +120,41 @@ class Backend:
     def barrier(self) -> Future:
         """Ready once other nodes know of all that was done to the queue so far."""
         raise NotImplementedError
+
+
+class Deleted(Backend):
+    """What a deleted queue has for a backend. It has no `queue`, so the two form no cycle."""
+
+    def __init__(self, subject: str) -> None:
+        self.is_closed = True
+        self._subject = subject
+
+    def _missing(self) -> Future:
+        raise not_found(f"no {self._subject}")
+
+    def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
+        return FINAL[ACCEPTED]
+
+    def move_in(self, message: Message) -> Future:
+        return self._missing()
+
+    def wake(self, consumer: Consumer) -> None:
+        pass
+
+    def get(self) -> Future:
+        return self._missing()
+
+    def redeclare(self) -> Future:
+        return resolved((0, 0))
+
+    def purge(self) -> Future:
+        return resolved(0)
+
+    def delete(self, if_unused: bool, if_empty: bool) -> Future:
+        return resolved(0)
+
+    def barrier(self) -> Future:
+        return resolved()
 
 
 class Figures:
@@ -143,6 +187,10 @@ class LocalBackend(Backend):
     def flush_dead_letters(self, is_patient: bool = True) -> Future:
         """See `Outbox.flush`."""
         return resolved()
+
+    def on_requeued(self) -> None:
+        """See `Queue.requeued`."""
+        raise NotImplementedError
 
     def on_settings_changed(self) -> None:
         raise NotImplementedError

@@ -65,6 +65,7 @@ class Consumer:
         self.served_at = 0  # grows with each delivery, to order it among `StalledConsumers`
         self.is_active = False  # subscribed, and not standing by for a single active consumer
         self.in_line = False
+        self.has_ended = False  # its channel may still hold deliveries of it
         self.served_ms = 0  # in a cluster, tells a new leader which one was the single active one
 
     def has_room(self) -> bool:
@@ -92,6 +93,7 @@ class Consumer:
 
     def stop_waiting(self) -> None:
         """It is no longer subscribed."""
+        self.has_ended = True
         self.shared.stalled.discard(self)
 
     def deliver(self, delivery: Delivery) -> None:
@@ -203,6 +205,13 @@ class Consumers:
         self._deactivate(consumer)
         if self._is_single_active:
             self._elect()
+
+    def clear(self) -> None:
+        """Their queue is gone."""
+        self.all.clear()
+        self._by_priority.clear()
+        self._lines.clear()
+        self.single_active, self.any_in_line, self._outranked = None, False, False
 
     def _elect(self) -> None:
         """Choose the single active consumer: the first, or in some types the first by priority."""

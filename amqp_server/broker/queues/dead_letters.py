@@ -18,6 +18,7 @@ from amqp_server.persistence.message import Message
 
 # No exchange has this name. The outbox readdresses the letter, or drops it, when it can tell.
 _UNDECIDED: Final = "amq.undecided"
+_DEATH_US: Final = 10  # to rewrite a message's header
 
 
 class DeadLetters:
@@ -36,6 +37,9 @@ class DeadLetters:
             return _UNDECIDED
         return exchange
 
+    def has_exchange(self) -> bool:
+        return self._exchange() is not None
+
     def drop_ready(self, seq: int, reason: str) -> None:
         """Raises `Unreadable`, and then the message stays ready."""
         message = self._backlog.read(seq)
@@ -51,20 +55,35 @@ class DeadLetters:
             if message is None:
                 backlog.set_aside(seq, body_bytes)
                 return
-            self._queue.scheduler.chore_bytes += message.memory_bytes
             self.send(message, reason, backlog.may_repeat(seq))
         backlog.remove(seq, body_bytes, False)
 
-    def send(self, message: Message, reason: str, may_repeat: bool) -> None:
-        queue, services = self._queue, self._queue.context.services
+    def refuse(self, message: Message) -> None:
+        """A publish has found the queue full. Among such queues, one letter can become millions."""
+        self.send(message, "maxlen", False, self._queue.scheduler.is_fanning_out)
+
+    def send(self, message: Message, reason: str, may_repeat: bool, may_wait: bool = False) -> None:
+        queue, chores = self._queue, self._queue.scheduler.chores
         exchange, key = self._exchange(), queue.settings.dead_letter_key
         if exchange is None:
             return
+        chores.count(_DEATH_US)
         letter = record_death(message, queue.name, reason, exchange, key, queue.scheduler)
-        if queue.settings.keeps_dead_letters or services.catalog.is_shared:
-            if self.outbox is None:
-                self.outbox = Outbox(queue, services.store.open_backlog(queue.durable))
-                queue.save()
-            self.outbox.add(letter, may_repeat)
+        router = queue.context.dead_letter_router
+        if queue.settings.keeps_dead_letters or queue.context.services.catalog.is_shared:
+            self._open_outbox().add(router.with_route_noted(queue.name, letter), may_repeat)
+        elif self._has_letters_waiting() or (may_wait and not chores.may_go_on()):
+            self._open_outbox().add(letter, may_repeat)
         else:
-            queue.context.dead_letter_router.send_soon(queue.name, letter, may_repeat)
+            router.send_soon(queue.name, letter, may_repeat)
+
+    def _has_letters_waiting(self) -> bool:
+        return self.outbox is not None and self.outbox.count() > 0
+
+    def _open_outbox(self) -> Outbox:
+        queue, outbox = self._queue, self.outbox
+        if outbox is None:
+            backlog = queue.context.services.store.open_backlog(queue.durable)
+            outbox = self.outbox = Outbox(queue, backlog)
+            queue.save()
+        return outbox

@@ -6,59 +6,55 @@ from __future__ import annotations
 
 from amqp_server.broker.queues.dead_letters import DeadLetters
 from amqp_server.broker.queues.settings import QueueSettings
+from amqp_server.broker.routing.backlog_chore import BacklogChore
 from amqp_server.broker.routing.forward_limits import RETRY_MS
 from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
-from amqp_server.persistence.errors import Unreadable
-from amqp_server.runtime.scheduler import Timer
 
 
-class LengthLimit:
+class LengthLimit(BacklogChore):
     def __init__(
         self, services: Services, backlog: Backlog, settings: QueueSettings, dead: DeadLetters
     ) -> None:
-        self.must_trim = False  # before the next delivery, since messages have come back
-        self._services = services
-        self._backlog = backlog
+        super().__init__(services, backlog)
+        self.must_trim = False  # what is over the limit is as good as dropped, and for no consumer
         self._settings = settings
         self._dead_letters = dead
-        self._timer = Timer(services.scheduler, self._on_timer)
 
     def is_exceeded(self, more: int, more_bytes: int) -> bool:
         """Whether it would be, with that many more messages."""
         return (
-            self._backlog.ready + more > self._settings.max_length
-            or self._backlog.ready_bytes + more_bytes > self._settings.max_bytes
+            self.backlog.ready + more > self._settings.max_length
+            or self.backlog.ready_bytes + more_bytes > self._settings.max_bytes
         )
 
+    def trim(self, sure_us: int) -> None:
+        """Drop from the head. See `work`."""
+        self.must_trim = True
+        self.work(sure_us)
+
     def trim_soon(self) -> None:
-        self._timer.set_by(self._services.scheduler.next_chore_ms())
+        """At the end of this turn."""
+        self.must_trim = True
+        self.work_soon()
 
-    def trim(self, budget: int) -> None:
-        """Drop from the head: up to `budget` messages now, and the rest in later turns."""
-        self.must_trim = False
-        if (
-            self._settings.overflow != "drop-head"
-            or self._timer.is_stopped
-            or self._dead_letters.pauses
-        ):
-            return
-        while self._backlog.ready and self.is_exceeded(0, 0):
-            if not self._services.catalog.is_current():  # the limit may have been lifted
-                self._timer.set_by(self._services.scheduler.now_ms + RETRY_MS)
-                return
-            if not budget or self._services.scheduler.has_moved_enough():
-                self.trim_soon()
-                return
-            budget -= 1
-            try:
-                self._dead_letters.drop_ready(self._backlog.first(), "maxlen")
-            except Unreadable:
-                self._services.stalls.when_readable(self._backlog, self._on_timer)
-                return
+    def trim_later(self) -> None:
+        self.must_trim = True
+        self.scheduler.chores.start(self)
 
-    def _on_timer(self) -> None:
-        self.trim(self._services.scheduler.chore_budget())
+    def _is_over(self) -> bool:
+        is_dropping = self.must_trim and self._settings.overflow == "drop-head"
+        return is_dropping and self.is_exceeded(0, 0) and self.backlog.ready > 0
 
-    def stop(self) -> None:
-        self._timer.stop()
+    def has_more(self) -> bool:
+        """A node that is cut off may have missed a policy that lifts the limit."""
+        is_paused = self._dead_letters.pauses > 0
+        return self._is_over() and not is_paused and self.services.catalog.is_current()
+
+    def do_next(self) -> None:
+        self._dead_letters.drop_ready(self.backlog.first(), "maxlen")
+
+    def after_work(self) -> None:
+        self.must_trim = self._is_over()
+        if self.must_trim and not self.services.catalog.is_current():
+            self.work_by(self.scheduler.now_ms + RETRY_MS)

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Final
 
 from amqp_server.broker.definitions import QueueStorage
 from amqp_server.broker.queues.backend import (
@@ -14,6 +15,7 @@ from amqp_server.broker.queues.backend import (
     FAIL,
     RETURN,
     UNSENT,
+    Deleted,
     Delivery,
     Figures,
     LocalBackend,
@@ -21,7 +23,7 @@ from amqp_server.broker.queues.backend import (
 from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.dead_letters import DeadLetters
 from amqp_server.broker.queues.deletion import check_and_delete
-from amqp_server.broker.queues.dispatcher import Dispatcher
+from amqp_server.broker.queues.dispatcher import NO_SEQ, Dispatcher
 from amqp_server.broker.queues.expiry import MessageExpiry, QueueExpiry
 from amqp_server.broker.queues.length_limit import LengthLimit
 from amqp_server.broker.queues.outbox import Outbox
@@ -29,16 +31,20 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.retries import Retries, as_retry
 from amqp_server.broker.queues.settings import UNLIMITED
 from amqp_server.broker.queues.stalled_settlements import StalledSettlements
+from amqp_server.broker.routing.backlog_chore import A_FEW_US, ONE_US, BacklogChore
+from amqp_server.broker.routing.forward_limits import count_copies
 from amqp_server.broker.routing.notes import Notes
 from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, REFUSED, STORED, Receipt, when_safe
 from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import NEVER, Message
+from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.future import Future, resolved
-from amqp_server.runtime.scheduler import CHORE_MESSAGES
 from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.properties import NO_TTL, Summary
+
+_LAG_US: Final = 30_000  # counted for a publish that leaves its queue too long, to slow its client
 
 
 class LocalQueue(LocalBackend):
@@ -46,14 +52,38 @@ class LocalQueue(LocalBackend):
         super().__init__(queue)
         self.backlog = backlog
         self.waiting: WaitingRoom | None = None  # from the first delayed retry on
-        self._services = services = queue.context.services
+        self._services = queue.context.services
         self._settings = queue.settings
         self._stalled: StalledSettlements | None = None
         self._dead_letters = dead_letters = DeadLetters(queue, backlog)
-        self._limit = LengthLimit(services, backlog, queue.settings, dead_letters)
-        self._dispatcher = Dispatcher(self, backlog, dead_letters, self._limit)
-        self._expiry = MessageExpiry(services, backlog, dead_letters, self._dispatcher)
+        self._dispatcher = Dispatcher(self, backlog, dead_letters)
+        self._message_expiry: MessageExpiry | None = None
         self._queue_expiry = QueueExpiry(queue, self._on_unused)
+
+    def _limit(self) -> LengthLimit:
+        """Most queues need neither this nor `_expiry`, so each is made when it is first used."""
+        limit = self._dispatcher.limit
+        if limit is None:
+            limit = LengthLimit(self._services, self.backlog, self._settings, self._dead_letters)
+            self._dispatcher.limit = limit
+        return limit
+
+    def _expiry(self) -> MessageExpiry:
+        if self._message_expiry is None:
+            self._message_expiry = MessageExpiry(self._services, self.backlog, self._dead_letters)
+        return self._message_expiry
+
+    def _watch_expiry(self) -> None:
+        if self.backlog.due_ms != NEVER and not self.is_closed:
+            self._expiry().watch()
+
+    def _expire(self, sure_us: int) -> None:
+        if self.backlog.due_ms <= self._services.scheduler.now_ms and not self.is_closed:
+            self._expiry().work(sure_us)
+
+    def _sure_us(self) -> int:
+        """How much a publish is sure to expire or drop at once."""
+        return 0 if self._services.scheduler.is_fanning_out else A_FEW_US
 
     # Messages that come in
 
@@ -62,11 +92,11 @@ class LocalQueue(LocalBackend):
             return FINAL[ACCEPTED]
         settings = self._settings
         if settings.is_limited and not (past_limit and settings.overflow == "reject-publish"):
-            if self._limit.must_trim:
-                self._dispatcher.run()
+            if self._limit().must_trim:
+                self._limit().work(self._sure_us())
             if not self.make_room(message):
                 if settings.overflow == "reject-publish-dlx":
-                    self._dead_letters.send(message, "maxlen", False)
+                    self._dead_letters.refuse(message)
                 return FINAL[REFUSED]
         return FINAL[STORED if self.enqueue(message, summary) else ACCEPTED]
 
@@ -82,15 +112,22 @@ class LocalQueue(LocalBackend):
             self.backlog.flag_redelivered(seq)
         self.queue.counters.publish += 1
         if ttl_ms == 0:  # it is for a consumer that is waiting now, or for no one
-            self._dispatcher.run()
+            self._dispatcher.serve_now(self._sure_us(), seq)
         if due_ms != NEVER:
-            if due_ms <= now_ms:
-                self._expiry.sweep(CHORE_MESSAGES)
-            self._expiry.watch()
-        if self._settings.is_limited and not self._drain_for(0, 0):
-            self._limit.trim(CHORE_MESSAGES)
+            expiry = self._expiry()
+            if ttl_ms == 0 or expiry.is_lined_up:  # so messages don't come faster than they expire
+                expiry.work(self._sure_us())
+            expiry.watch()
+        if self._settings.is_limited and not self._drain_for(0, 0, self._sure_us()):
+            self._trim()
         self._dispatcher.offer()
         return stored
+
+    def _trim(self) -> None:
+        limit = self._limit()
+        limit.trim(self._sure_us())
+        if limit.must_trim and limit.is_behind():
+            self._services.scheduler.chores.count(_LAG_US)
 
     def _stores(self, summary: Summary) -> bool:
         return self.queue.durable and (summary.persistent or self.queue.stores_all)
@@ -99,12 +136,13 @@ class LocalQueue(LocalBackend):
         """Always even: the odd rank above is for messages that are back from a delayed retry."""
         return 2 * self.queue.type.rank(summary.priority, self._settings.max_priority)
 
-    def _drain_for(self, more: int, more_bytes: int) -> bool:
+    def _drain_for(self, more: int, more_bytes: int, sure_us: int = A_FEW_US) -> bool:
         """Serve consumers before anything overflows. Say whether that much more then fits."""
-        if self._limit.is_exceeded(more, more_bytes):
-            self._expiry.sweep(1)
-            self._dispatcher.run()
-        return not self._limit.is_exceeded(more, more_bytes)
+        if not (self._settings.is_limited and self._limit().is_exceeded(more, more_bytes)):
+            return True
+        self._expire(sure_us)
+        self._dispatcher.serve_now(sure_us, NO_SEQ)
+        return not self._limit().is_exceeded(more, more_bytes)
 
     def make_room(self, message: Message) -> bool:
         return self._settings.overflow == "drop-head" or self._drain_for(1, len(message.body))
@@ -141,33 +179,57 @@ class LocalQueue(LocalBackend):
         self._dispatcher.offer()
 
     def next_delivery(self) -> Delivery | None:
-        """What `get` gives, at once. None means that it is empty. Raises `Unreadable`."""
+        """What `get` gives, at once. Raises `Unreadable`.
+
+        After None it is empty, or else ask again after `when_deliverable`.
+        """
         self._queue_expiry.renew()
-        while True:
-            self._expiry.sweep(CHORE_MESSAGES)
-            if not self.backlog.ready:
-                return None
-            delivery = self._dispatcher.next_delivery()
-            if delivery is not None:
-                return delivery
+        self._expire(A_FEW_US)
+        if not self.backlog.ready or self.queue.requeued is not None:
+            return None
+        return self._dispatcher.next_delivery(A_FEW_US, NO_SEQ)
+
+    def is_empty(self) -> bool:
+        return not self.backlog.ready and self.queue.requeued is None
+
+    def when_deliverable(self) -> Future:
+        """Ready once no message has to be put back or dropped before the next delivery."""
+        requeued, chores = self.queue.requeued, self._services.scheduler.chores
+        return self._wait_for(requeued or chores.run(self._clear_head()))
+
+    def _clear_head(self) -> Steps:
+        yield None
+        try:
+            while not self.is_closed and self.backlog.ready:
+                if self._dispatcher.clear_head(ONE_US, NO_SEQ) is not None:
+                    return
+                yield None
+        except Unreadable:
+            return  # whoever asks again waits for that
 
     def get(self) -> Future:
         try:
-            return resolved((self.next_delivery(), self.backlog.ready))
+            delivery = self.next_delivery()
         except Unreadable as error:
-            self._queue_expiry.waiting_gets += 1
-            readable = self._services.stalls.readable(self.backlog)
+            readable = self._wait_for(self._services.stalls.readable(self.backlog))
             return readable.then(partial(self._after_stalled_get, str(error)))
+        if delivery is None and not self.is_empty():
+            return self.when_deliverable().returning((None, 1))
+        return resolved((delivery, self.backlog.ready))
 
     def _after_stalled_get(self, problem: str, is_readable: bool) -> Future:
-        self._queue_expiry.waiting_gets -= 1
         self.queue.require_existing()
-        self._queue_expiry.renew()
         if not (is_readable or self.is_closed):
             raise precondition_failed(
                 f"{self.queue.describe()} has messages, but {self.backlog.read_error or problem}"
             )
         return resolved((None, 1))
+
+    def _wait_for(self, future: Future) -> Future:
+        """The queue is in use while a client waits for this."""
+        self._queue_expiry.waiting_clients += 1
+        future.when_ready(self._queue_expiry.end_wait)
+        return future
 
     # Messages that come back
 
@@ -177,20 +239,42 @@ class LocalQueue(LocalBackend):
             self.backlog.remove(seq, body_bytes, True)
         elif how == DISCARD:
             self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "rejected"))
-        elif (
-            how in (RETURN, FAIL)
-            and self._settings.counts_returns
-            and not self._services.is_stopping
-        ):
+        elif self._counts_as_return(how):
             self._count_return(delivery, how == FAIL)
         else:
             self._give_back(seq, body_bytes, delivery.due_ms, how != UNSENT)
 
+    def moves_on(self, delivery: Delivery, how: int) -> bool:
+        if self.is_closed:
+            return False
+        if not self._counts_as_return(how):
+            return how == DISCARD and self._dead_letters.has_exchange()
+        returns = self.backlog.returns_of(delivery.seq) + 1
+        if self._is_past_delivery_limit(returns):
+            return self._dead_letters.has_exchange()
+        return self._settings.retry_delay_ms(returns, how == FAIL) > 0
+
+    def fetch(self, delivery: Delivery) -> Future | None:
+        """While reads are failing, its settlement waits here and the client goes on."""
+        try:
+            self.backlog.read(delivery.seq)
+        except Unreadable:
+            if self.backlog.read_error is None:
+                return self._services.stalls.readable(self.backlog)
+        return None
+
+    def _counts_as_return(self, how: int) -> bool:
+        is_return = how in (RETURN, FAIL)
+        return is_return and self._settings.counts_returns and not self._services.is_stopping
+
+    def _is_past_delivery_limit(self, returns: int) -> bool:
+        """A node that is cut off may have missed a policy that lifts the limit."""
+        return returns > self._settings.delivery_limit and self._services.catalog.is_current()
+
     def _count_return(self, delivery: Delivery, has_failed: bool) -> None:
         seq, body_bytes = delivery.seq, delivery.body_bytes
         returns = self.backlog.returns_of(seq) + 1
-        # A node that is cut off may have missed a policy that lifts the limit.
-        if returns > self._settings.delivery_limit and self._services.catalog.is_current():
+        if self._is_past_delivery_limit(returns):
             self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "delivery_limit"))
         elif delay_ms := self._settings.retry_delay_ms(returns, has_failed):
             self._in_order(partial(self._retry_later, seq, body_bytes, returns, delay_ms))
@@ -212,10 +296,12 @@ class LocalQueue(LocalBackend):
     def _give_back(self, seq: int, body_bytes: int, due_ms: int, delivered: bool) -> None:
         self.backlog.give_back(seq, body_bytes, due_ms, delivered)
         if due_ms != NEVER:
-            self._expiry.watch()
+            self._watch_expiry()
         if self._settings.is_limited:
-            self._limit.must_trim = True
-            self._services.scheduler.soon(self._dispatcher)
+            self._limit().trim_soon()
+        self._dispatcher.offer()
+
+    def on_requeued(self) -> None:
         self._dispatcher.offer()
 
     def _retry_later(self, seq: int, body_bytes: int, returns: int, delay_ms: int) -> None:
@@ -226,7 +312,7 @@ class LocalQueue(LocalBackend):
             backlog.set_aside(seq, body_bytes)
             return
         message = as_retry(message, returns, scheduler.now_ms + delay_ms)
-        scheduler.chore_bytes += message.memory_bytes
+        count_copies(scheduler.chores, message, 1)
         self.hold(message, backlog.is_durable(seq), backlog.may_repeat(seq))
         backlog.remove(seq, body_bytes, False)
 
@@ -261,8 +347,34 @@ class LocalQueue(LocalBackend):
 
     def redeclare(self) -> Future:
         self._queue_expiry.renew()
-        self._expiry.sweep(CHORE_MESSAGES)
+        return self._when_caught_up(self._counts)
+
+    def _counts(self) -> Future:
+        if self.is_closed:
+            return self.queue.backend.redeclare()
         return resolved((self.backlog.ready, len(self.queue.consumers.all)))
+
+    def _when_caught_up(self, step: Callable[[], Future]) -> Future:
+        """The outcome of `step`, once what should have been dropped by now has been."""
+        scheduler = self._services.scheduler
+        self._expire(A_FEW_US)
+        if self._first_behind(scheduler.now_ms) is None:
+            return step()
+        return self._wait_for(scheduler.chores.run(self._catch_up())).then(lambda _: step())
+
+    def _catch_up(self) -> Steps:
+        now_ms = self._services.scheduler.now_ms
+        while (part := self._first_behind(now_ms)) is not None:
+            if not (yield from part.catch_up()):
+                return
+
+    def _first_behind(self, due_ms: int) -> BacklogChore | None:
+        expiry = self._message_expiry if self.backlog.due_ms <= due_ms else None
+        parts: list[BacklogChore | None] = [self._stalled, expiry, self._dispatcher.limit]
+        for part in parts:
+            if part is not None and part.is_behind():
+                return part
+        return None
 
     def purge(self) -> Future:
         delayed = 0 if self.waiting is None else _purge(self.waiting.backlog)
@@ -276,9 +388,8 @@ class LocalQueue(LocalBackend):
         return outbox.flush(is_patient) if outbox is not None and outbox.count() else resolved()
 
     def delete(self, if_unused: bool, if_empty: bool) -> Future:
-        if not self.is_closed:
-            self._expiry.sweep(CHORE_MESSAGES)
-        return self._after_dead_letters(partial(self._delete_now, if_unused, if_empty), True)
+        deletion = partial(self._delete_now, if_unused, if_empty)
+        return self._when_caught_up(partial(self._after_dead_letters, deletion, True))
 
     def _delete_now(self, if_unused: bool, if_empty: bool) -> Future:
         if self.is_closed and not self.queue.is_deleted:  # the next leader has the dead letters
@@ -297,8 +408,7 @@ class LocalQueue(LocalBackend):
 
     def _resume_dead_letters(self) -> None:
         self._dead_letters.pauses -= 1
-        self._expiry.watch()
-        self._limit.trim_soon()
+        self._watch_messages()
 
     def _on_deserted(self) -> None:
         self._queue_expiry.is_deserted = True
@@ -337,9 +447,13 @@ class LocalQueue(LocalBackend):
 
     def on_settings_changed(self) -> None:
         self._queue_expiry.renew()
-        self._expiry.watch()
-        if self._settings.is_limited:  # not at once: in an import, a later policy may outrank this
-            self._limit.trim_soon()
+        self._watch_messages()
+
+    def _watch_messages(self) -> None:
+        """It trims in a chore, because in an import a later policy may outrank this one."""
+        self._watch_expiry()
+        if self._settings.is_limited and not self.is_closed and self._limit().is_exceeded(0, 0):
+            self._limit().trim_later()
 
     def backlogs(self) -> list[Backlog | None]:
         """Those of its messages, its dead letters and its retries."""
@@ -359,10 +473,10 @@ class LocalQueue(LocalBackend):
 
     def on_messages_added(self) -> None:
         """Its backlogs have been given messages by another way than a publish."""
-        self._expiry.watch()
+        self._watch_expiry()
         self._dispatcher.offer()
         if self._dead_letters.outbox is not None:
-            self._services.scheduler.soon(self._dead_letters.outbox)
+            self._dead_letters.outbox.work_soon()
         if self.waiting is not None:
             self.waiting.watch()
 
@@ -379,10 +493,10 @@ class LocalQueue(LocalBackend):
     def close(self) -> None:
         """Leave the backlogs alone from now on."""
         self.is_closed = True
-        self._expiry.stop()
         self._queue_expiry.stop()
-        self._limit.stop()
-        for part in self._stalled, self._dead_letters.outbox, self.waiting:
+        self._dispatcher.stop(Deleted(self.queue.describe()))
+        parts: list[BacklogChore | None] = [self._message_expiry, self._dispatcher.limit]
+        for part in [*parts, self._stalled, self._dead_letters.outbox, self.waiting]:
             if part is not None:
                 part.stop()
 

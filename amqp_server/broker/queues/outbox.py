@@ -1,7 +1,8 @@
 """Dead letters that wait with their queue until those they are for have them safe.
 
 That is the at-least-once strategy. In a cluster all dead letters pass through here, because the
-way to another node can fail: one may repeat, but never vanishes.
+way to another node can fail: one may repeat, but never vanishes. So do the publishes that a full
+queue refuses faster than they can be sent on, since they have no other place to wait.
 """
 
 # Compiled with mypyc.
@@ -12,13 +13,13 @@ from functools import partial
 from typing import Final
 
 from amqp_server.broker.queues.queue import Queue
-from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
+from amqp_server.broker.routing.backlog_chore import BacklogChore
+from amqp_server.broker.routing.forward_limits import RETRY_MS, count_copies, has_room_under_way
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
 from amqp_server.persistence.backlog import Backlog
-from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.runtime.future import Future
-from amqp_server.runtime.scheduler import Job, Timer
+from amqp_server.runtime.scheduler import Callback
 from amqp_server.wire.frames import join_address, routing_key_of
 from amqp_server.wire.properties import Summary
 from amqp_server.wire.tables import to_bytes
@@ -26,27 +27,24 @@ from amqp_server.wire.tables import to_bytes
 _PATIENCE_MS: Final = 15_000  # long enough for a queue to get another leader
 
 
-class Outbox(Job):
+class Outbox(BacklogChore):
     def __init__(self, queue: Queue, backlog: Backlog) -> None:
-        super().__init__()
-        self.backlog = backlog
+        super().__init__(queue.context.services, backlog)
         self._queue = queue
         self._paused_until_ms = 0
         self._sent = 0
         self._failing_since_ms = NEVER
         self._has_no_place = False  # the first letter's queues are full, or there is none
         self._flushes: list[tuple[int, bool, Future]] = []  # each waits for `_sent` to get so far
-        self._timer = Timer(queue.scheduler, self.run)
-        self._timer.set_after(0)
+        self.scheduler.chores.start(self)
 
     def add(self, letter: Message, may_repeat: bool = False) -> None:
-        queue = self._queue
-        letter = queue.context.dead_letter_router.with_route_noted(queue.name, letter)
-        stored = queue.stores_all or Summary(letter.header).persistent
+        count_copies(self.scheduler.chores, letter, 1)
+        stored = self._queue.stores_all or Summary(letter.header).persistent
         seq = self.backlog.put(letter, 0, stored)
         if may_repeat:
             self.backlog.flag_redelivered(seq)
-        self._queue.scheduler.soon(self)
+        self.work_soon()
 
     def count(self) -> int:
         return self.backlog.ready + self.backlog.out - self.backlog.damaged
@@ -58,12 +56,34 @@ class Outbox(Job):
         """
         future = Future()
         self._flushes.append((self._sent + self.count(), is_patient, future))
-        self._queue.scheduler.soon(self)
+        self.work_soon()
         return future
 
-    def run(self) -> None:
-        self._send_some()
-        is_over = self._timer.is_stopped or self._has_no_place or not self.count()
+    def has_more(self) -> bool:
+        backlog = self.backlog
+        if self._failing_since_ms != NEVER and backlog.out > backlog.damaged:
+            return False  # after a failure one letter goes alone, so that few repeat
+        is_paused = self.scheduler.now_ms < self._paused_until_ms
+        return backlog.ready > 0 and not is_paused and has_room_under_way(backlog)
+
+    def do_next(self) -> None:
+        seq = self.backlog.first()
+        letter = self.backlog.read(seq)
+        if letter is not None:
+            self._send(seq, letter)
+
+    def after_work(self) -> None:
+        now_ms = self.scheduler.now_ms
+        if self.is_stalled:
+            if self.backlog.read_error is not None:
+                self._failing_since_ms = min(self._failing_since_ms, now_ms)
+            self.work_by(now_ms + RETRY_MS)  # to see whether the flushes have waited long enough
+        elif now_ms < self._paused_until_ms:
+            self.work_by(self._paused_until_ms)
+        self._end_flushes()
+
+    def _end_flushes(self) -> None:
+        is_over = self.is_stopped or self._has_no_place or not self.count()
         failing_ms = self._queue.scheduler.now_ms - self._failing_since_ms
         flushes, self._flushes = self._flushes, []
         for sent, is_patient, future in flushes:
@@ -71,30 +91,6 @@ class Outbox(Job):
                 future.resolve()
             else:
                 self._flushes.append((sent, is_patient, future))
-
-    def _send_some(self) -> None:
-        backlog, scheduler = self.backlog, self._queue.scheduler
-        for _ in range(scheduler.chore_budget()):
-            if self._timer.is_stopped or not backlog.ready or not has_room_under_way(backlog):
-                return
-            if self._failing_since_ms != NEVER and backlog.out > backlog.damaged:
-                return  # after a failure one letter goes alone, so that few repeat
-            if scheduler.now_ms < self._paused_until_ms:
-                self._timer.set_by(self._paused_until_ms)
-                return
-            seq = backlog.first()
-            try:
-                letter = backlog.read(seq)
-            except Unreadable:
-                self._queue.context.services.stalls.when_readable(backlog, self.run)
-                self._pause()
-                return
-            if letter is not None:
-                scheduler.chore_bytes += len(letter.body)
-                self._send(seq, letter)
-            if scheduler.has_moved_enough():
-                break
-        self._timer.set_by(scheduler.next_chore_ms())
 
     def _readdressed(self, letter: Message) -> Message:
         """Use the present dead-letter exchange, since a wrong one may have been corrected."""
@@ -118,6 +114,7 @@ class Outbox(Job):
         if self._has_no_place:
             self._pause()
             return
+        count_copies(self.scheduler.chores, letter, len(destinations))
         receipt = router.send(queue.name, letter, destinations, self.backlog.take(seq, body_bytes))
         if receipt is NOT_SENT:
             self.backlog.give_back(seq, body_bytes, NEVER, False)
@@ -129,14 +126,14 @@ class Outbox(Job):
             self._on_arrived(seq, body_bytes)
 
     def _on_outcome(self, seq: int, body_bytes: int, future: Future) -> None:
-        if self._timer.is_stopped:
+        if self.is_stopped:
             return
         if future.value & (FAILED | (REFUSED if self._queue.settings.keeps_dead_letters else 0)):
             self.backlog.give_back(seq, body_bytes, NEVER)
             self._pause()
         else:
             self._on_arrived(seq, body_bytes)
-        self._queue.scheduler.soon(self)
+        self.work_soon()
 
     def _on_arrived(self, seq: int, body_bytes: int) -> None:
         self.backlog.remove(seq, body_bytes, False)
@@ -147,8 +144,7 @@ class Outbox(Job):
         now_ms = self._queue.scheduler.now_ms
         self._failing_since_ms = min(self._failing_since_ms, now_ms)
         self._paused_until_ms = now_ms + RETRY_MS
-        self._timer.set_by(self._paused_until_ms)
 
     def stop(self) -> None:
-        self._timer.stop()
-        self._queue.scheduler.soon(self)  # to end the flushes
+        super().stop()
+        self.scheduler.soon(Callback(self._end_flushes))

@@ -15,7 +15,7 @@ from amqp_server.broker.auth.caller import Caller
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.definitions import QueueDefinition, Terms
 from amqp_server.broker.policies import Policy
-from amqp_server.broker.queues.backend import Backend, Figures, LocalBackend
+from amqp_server.broker.queues.backend import Backend, Deleted, Figures, LocalBackend
 from amqp_server.broker.queues.consumers import Consumer, Consumers
 from amqp_server.broker.queues.settings import QueueSettings
 from amqp_server.broker.routing.dead_letter_router import DeadLetterRouter
@@ -64,6 +64,9 @@ class Queue(Destination):
         self.consumers = Consumers(self.settings.single_active_consumer, type.elects_by_priority)
         self.local: LocalBackend | None = None  # while its messages are served from this node
         self.backend = Backend(self)
+        # While deliveries are put back over many turns, it delivers none that would overtake them.
+        self.requeued: Future | None = None
+        self._requeues = 0
 
     def require_existing(self) -> None:
         if self.is_deleted:
@@ -75,7 +78,9 @@ class Queue(Destination):
 
     def is_spread(self) -> bool:
         """Whether its messages are on other nodes, so that no batch of our journal covers them."""
-        return self.local is None or self.local.is_mirrored()
+        if self.local is None:
+            return not isinstance(self.backend, Deleted)
+        return self.local.is_mirrored()
 
     def deletions(self) -> list[Future]:
         """The last attempt to delete it as unused, if there has been one."""
@@ -132,6 +137,19 @@ class Queue(Destination):
         self.consumers.line_up(consumer)
         self.backend.wake(consumer)
 
+    def hold_until(self, requeued: Future) -> None:
+        self._requeues += 1
+        self.requeued = self.requeued or Future()
+        requeued.when_ready(self._on_requeued)
+
+    def _on_requeued(self) -> None:
+        self._requeues -= 1
+        if not self._requeues and self.requeued is not None:
+            requeued, self.requeued = self.requeued, None
+            requeued.resolve()
+            if self.local is not None:
+                self.local.on_requeued()
+
     def on_deleted(self) -> None:
         """Its virtual host has let go of it. Drop the messages and cancel the consumers."""
         if letters := self.figures().dead_letters:
@@ -143,8 +161,9 @@ class Queue(Destination):
         for consumer in list(self.consumers.all):
             consumer.is_active = False
             consumer.cancelled()
-        self.consumers.all.clear()
+        self.consumers.clear()
 
     def _drop_messages(self) -> None:
         if self.local is not None:
             self.local.drop_messages()
+        self.local, self.backend = None, Deleted(self.describe())

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from amqp_server.broker.routing.forward_limits import count_copies
 from amqp_server.broker.routing.notes import Notes
 from amqp_server.broker.routing.waiting_room import WaitingRoom
 from amqp_server.broker.services import Services
@@ -24,11 +25,17 @@ class Retries(WaitingRoom):
         super().__init__(services, backlog)
         # A dead letter may come here flagged as a possible repeat, so a flag always counts.
         self.doubtful_until_ms = NEVER
-        self._put_back = put_back
+        self._put_back: Callable[[Message, bool], None] | None = put_back
 
     def release(self, seq: int, message: Message, may_repeat: bool) -> None:
+        assert self._put_back is not None
+        count_copies(self.scheduler.chores, message, 1)
         self._put_back(message, may_repeat)
         self.backlog.remove(seq, len(message.body), False)
+
+    def stop(self) -> None:
+        super().stop()
+        self._put_back = None
 
 
 def as_retry(message: Message, returns: int, due_ms: int) -> Message:

@@ -10,40 +10,27 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
+from amqp_server.broker.routing.backlog_chore import BacklogChore
 from amqp_server.broker.services import Services
 from amqp_server.persistence.backlog import Backlog
-from amqp_server.persistence.errors import Unreadable
-from amqp_server.runtime.scheduler import Timer
 
 
-class StalledSettlements:
+class StalledSettlements(BacklogChore):
     def __init__(self, services: Services, backlog: Backlog) -> None:
+        super().__init__(services, backlog)
         self.settlements: deque[Callable[[], None]] = deque()
-        self._scheduler = services.scheduler
-        self._stalls = services.stalls
-        self._backlog = backlog
-        self._timer = Timer(services.scheduler, self._run)
 
     def add(self, settlement: Callable[[], None]) -> None:
-        """The first must have just raised `Unreadable`."""
-        if not self.settlements:
-            self._stalls.when_readable(self._backlog, self._run)
         self.settlements.append(settlement)
+        self.work()
 
-    def _run(self) -> None:
-        settlements, scheduler = self.settlements, self._scheduler
-        for _ in range(min(len(settlements), scheduler.chore_budget())):
-            try:
-                settlements[0]()
-            except Unreadable:
-                self._stalls.when_readable(self._backlog, self._run)
-                return
-            settlements.popleft()
-            if scheduler.has_moved_enough():
-                break
-        if settlements:
-            self._timer.set(scheduler.next_chore_ms())
+    def has_more(self) -> bool:
+        return len(self.settlements) > 0
+
+    def do_next(self) -> None:
+        self.settlements[0]()
+        self.settlements.popleft()
 
     def stop(self) -> None:
+        super().stop()
         self.settlements.clear()
-        self._timer.cancel()

@@ -1,7 +1,9 @@
 """Send dead messages on to their queue's dead-letter exchange.
 
 They go in a job of the turn in which they died. So a chain of full queues is a loop and not a
-recursion, and the removal and the put are in one batch, which a crash can't split.
+recursion, and the removal and the put are in one batch, which a crash can't split. Their
+fan-out counts against the turn's time when they die, so only so many are ever under way. A full
+queue that gets one when that time is up drops its own head in a later turn.
 """
 
 # Compiled with mypyc.
@@ -13,6 +15,7 @@ from typing import Final
 from amqp_server.broker.definitions import describe
 from amqp_server.broker.routing.deaths import cycle_queues
 from amqp_server.broker.routing.destination import Destination
+from amqp_server.broker.routing.forward_limits import count_copies
 from amqp_server.broker.routing.notes import Notes
 from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
 from amqp_server.broker.routing.routes import Routing
@@ -24,6 +27,7 @@ from amqp_server.wire.tables import encode_field, to_text
 
 log: Final = limited_log(__name__)
 _QUEUES_NOTED: Final = 16
+_FEW_QUEUES: Final = 8
 
 
 class DeadLetterRouter(Job):
@@ -32,17 +36,22 @@ class DeadLetterRouter(Job):
     def __init__(self, routing: Routing) -> None:
         super().__init__()
         self._routing = routing
-        self._pending: list[tuple[str, Message, bool]] = []
+        self._pending: list[tuple[str, Message, list[Destination], bool]] = []
         self._last_cycle = ""
 
     def send_soon(self, queue: str, letter: Message, may_repeat: bool) -> None:
-        self._pending.append((queue, letter, may_repeat))
-        self._routing.services.scheduler.soon(self)
+        scheduler, destinations = self._routing.services.scheduler, self.route(queue, letter)
+        count_copies(scheduler.chores, letter, len(destinations))
+        self._pending.append((queue, letter, destinations, may_repeat))
+        scheduler.soon(self)
 
     def run(self) -> None:
+        scheduler = self._routing.services.scheduler
         pending, self._pending = self._pending, []
-        for queue, letter, may_repeat in pending:
-            self.send(queue, letter, self.route(queue, letter), may_repeat)
+        scheduler.is_fanning_out = True
+        for queue, letter, destinations, may_repeat in pending:
+            self.send(queue, letter, destinations, may_repeat)
+        scheduler.is_fanning_out = False
 
     def send(
         self, queue: str, letter: Message, destinations: list[Destination], may_repeat: bool
@@ -78,9 +87,10 @@ class DeadLetterRouter(Job):
         if exchange is None:
             return []
         found = self._routing.route(exchange, letter)
-        if not any(encode_field(each.name) in letter.header for each in found):
+        is_few = len(found) <= _FEW_QUEUES
+        if is_few and not any(encode_field(each.name) in letter.header for each in found):
             return found  # its history names none of them, so there is no need to take it apart
-        cycle = cycle_queues(letter)
+        cycle = set(cycle_queues(letter))
         destinations = [each for each in found if each.kind != "queue" or each.name not in cycle]
         if len(destinations) < len(found) and self._last_cycle != queue:
             self._last_cycle = queue

@@ -13,8 +13,9 @@ import heapq
 from functools import partial
 from typing import Final
 
+from amqp_server.broker.routing.backlog_chore import BacklogChore
 from amqp_server.broker.routing.destination import Destination
-from amqp_server.broker.routing.forward_limits import RETRY_MS, has_room_under_way
+from amqp_server.broker.routing.forward_limits import RETRY_MS, count_copies, has_room_under_way
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, when_safe
 from amqp_server.broker.routing.routes import Routing
 from amqp_server.broker.routing.waiting_room import WaitingRoom
@@ -22,7 +23,6 @@ from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
-from amqp_server.runtime.scheduler import Timer
 
 _SENDER: Final = "(after its delay)"
 _MAX_BLOCKED: Final = 100_000  # with more, no other is released until some have left
@@ -41,8 +41,7 @@ class DelayedMessages(WaitingRoom):
         self._lines: dict[Route, list[tuple[int, int, int]]] = {}  # heaps of due_ms, seq and size
         self._moving: dict[Route, bool] = {}  # lines to send from: all of it, or only the first
         self._blocked = self._blocked_bytes = 0
-        self._retry_timer = Timer(self.scheduler, self._retry)
-        self._moving_timer = Timer(self.scheduler, self._move_lines)
+        self._unblocking: _Unblocking | None = None  # from the first blocked message on
 
     def has_room(self) -> bool:
         return self._blocked < _MAX_BLOCKED and self._can_send()
@@ -71,6 +70,7 @@ class DelayedMessages(WaitingRoom):
     ) -> None:
         routing = self._routing
         message = Message(due.address, due.header, due.body, self.scheduler.now_ms, due.notes)
+        count_copies(self.scheduler.chores, message, len(destinations))
         # It may pass a length limit, because it is too late to tell the publisher of a full queue.
         receipt = routing.forward(destinations, message, may_repeat, True)
         if receipt is NOT_SENT:
@@ -87,7 +87,7 @@ class DelayedMessages(WaitingRoom):
             future.when_ready(partial(self._on_outcome, route, seq, due, future))
 
     def _on_outcome(self, route: Route, seq: int, message: Message, future: Future) -> None:
-        if self._timer.is_stopped:
+        if self.is_stopped:
             return
         if future.value & FAILED:
             self._moving.pop(route, None)
@@ -95,8 +95,8 @@ class DelayedMessages(WaitingRoom):
         else:
             self._on_arrived(route, seq, message)
         self.watch()
-        if self._moving:
-            self._moving_timer.set_by(self.scheduler.now_ms)
+        if self._moving and self._unblocking is not None:
+            self.scheduler.chores.start(self._unblocking)
 
     def _on_arrived(self, route: Route, seq: int, message: Message) -> None:
         self.backlog.remove(seq, len(message.body), False)
@@ -116,44 +116,31 @@ class DelayedMessages(WaitingRoom):
         heapq.heappush(self._lines.setdefault(route, []), (message.due_ms, seq, len(message.body)))
         self._blocked += 1
         self._blocked_bytes += len(message.body)
-        self._retry_timer.set_by(self.scheduler.now_ms + RETRY_MS)
+        if self._unblocking is None:
+            self._unblocking = _Unblocking(self)
+        self._unblocking.work_by(self.scheduler.now_ms + RETRY_MS)
 
-    def _retry(self) -> None:
-        self._moving = {route: False for route, line in self._lines.items() if line} | self._moving
-        self._move_lines()
-        if self._lines:
-            self._retry_timer.set_after(RETRY_MS)
-
-    def _move_lines(self) -> None:
-        for _ in range(self.scheduler.chore_budget()):
-            if not self._moving or not self._can_send():
-                return
-            route = next(iter(self._moving))
-            if self._moving.pop(route):
-                self._moving[route] = True  # behind the other lines
-            self._send_first(route)
-            if self.scheduler.has_moved_enough():
-                break
-        self._moving_timer.set_by(self.scheduler.next_chore_ms())
-
-    def _send_first(self, route: Route) -> None:
+    def _move_a_line(self) -> None:
+        """Send its first message."""
+        route = next(iter(self._moving))
         line = self._lines[route]
         _, seq, body_bytes = line[0]
         try:
             message = self.backlog.read(seq)
         except Unreadable:
-            self._moving.pop(route, None)
+            if self.backlog.read_error is None:
+                raise
+            self._moving.pop(route, None)  # its reads are failing, and the other lines go on
             return
         heapq.heappop(line)
         self._blocked -= 1
         self._blocked_bytes -= body_bytes
-        if not line:
-            self._moving.pop(route, None)
+        if self._moving.pop(route) and line:
+            self._moving[route] = True  # behind the other lines
         if message is None:
             self.backlog.set_aside(seq, body_bytes)
             self._go_on(route)
         else:
-            self.scheduler.chore_bytes += body_bytes
             queues = self._routing.addressable  # those it was for when it fell due still get it
             due_for = [each for each in route if queues.get(each.name.encode()) is each]
             destinations = list(dict.fromkeys(self._route(message) + due_for))
@@ -161,5 +148,27 @@ class DelayedMessages(WaitingRoom):
 
     def stop(self) -> None:
         super().stop()
-        self._retry_timer.stop()
-        self._moving_timer.stop()
+        if self._unblocking is not None:
+            self._unblocking.stop()
+            self._unblocking = None
+
+
+class _Unblocking(BacklogChore):
+    """Sends the blocked messages whose lines move, and tries each line again on its timer."""
+
+    def __init__(self, room: DelayedMessages) -> None:
+        super().__init__(room.services, room.backlog)
+        self._room = room
+
+    def has_more(self) -> bool:
+        return len(self._room._moving) > 0 and self._room._can_send()
+
+    def do_next(self) -> None:
+        self._room._move_a_line()
+
+    def on_timer(self) -> None:
+        room = self._room
+        room._moving = {route: False for route, line in room._lines.items() if line} | room._moving
+        self.work()
+        if room._lines:
+            self.work_by(self.scheduler.now_ms + RETRY_MS)

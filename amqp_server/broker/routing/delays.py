@@ -29,7 +29,11 @@ class Delay(Destination):
         # Those that wait on this node alone. It is opened for the first of them.
         self.waiting = None if backlog is None else DelayedMessages(routing, self.name, backlog)
         self._routing = routing
-        self._exchange = exchange
+
+    def _exchange(self) -> Exchange | None:
+        """None once that is deleted. It is looked up, so that the two form no cycle."""
+        exchange = self._routing.exchanges.get(self.name)
+        return exchange if exchange is not None and exchange.delay is self else None
 
     def mirrored(self) -> Destination | None:
         """In a cluster, the queue that keeps a durable exchange's delayed messages."""
@@ -46,21 +50,19 @@ class Delay(Destination):
 
     def _will_be_stored(self, message: Message) -> bool:
         """Whether, by today's bindings, it is for a queue that keeps transient messages too."""
-        found = self._routing.route(self._exchange, message)
+        exchange = self._exchange()
+        found = [] if exchange is None else self._routing.route(exchange, message)
         return any(each.durable and each.stores_all for each in found)
 
     def publish(self, message: Message, summary: Summary, past_limit: bool) -> Receipt:
-        routing, services = self._routing, self._routing.services
-        if routing.exchanges.get(self.name) is not self._exchange:  # deleted during a transaction
+        routing, services, exchange = self._routing, self._routing.services, self._exchange()
+        if exchange is None:  # deleted during a transaction
             return FINAL[ACCEPTED]
         if self.durable and services.catalog.is_shared:
             queue = self.mirrored()
             return FINAL[FAILED] if queue is None else queue.publish(message, summary, False)
         if self.waiting is None:
-            backlog, definition = (
-                services.store.open_backlog(self.durable),
-                self._exchange.definition,
-            )
+            backlog, definition = services.store.open_backlog(self.durable), exchange.definition
             self.waiting = DelayedMessages(routing, self.name, backlog)
             services.catalog.define(definition.key(), definition.encode(backlog.id), self.durable)
         delayed, stored = self.prepare(message, summary)

@@ -28,6 +28,7 @@ from amqp_server.wire.tables import decode_fields
 REPLY_PREFIX: Final = DIRECT_REPLY_TO + b"."
 MAX_UNSENT_REPLY_BYTES: Final = 64 * 1024 * 1024  # with more, a direct reply is refused
 _UNROUTABLE_KEPT: Final = 50
+_MANY_QUEUES: Final = 32
 
 
 def routing_keys(message: Message) -> list[bytes]:
@@ -115,7 +116,11 @@ class Routing:
             return NOT_SENT
         if len(destinations) == 1 and catalog.undecided is None:
             return destinations[0].publish(message, summary, past_limit)
+        scheduler = self.services.scheduler
+        was_fanning_out = scheduler.is_fanning_out
+        scheduler.is_fanning_out = was_fanning_out or len(destinations) > _MANY_QUEUES
         receipts = [each.publish(message, summary, past_limit) for each in destinations]
+        scheduler.is_fanning_out = was_fanning_out
         if catalog.undecided is not None:
             receipts.append(Receipt(ACCEPTED, catalog.undecided))
         return combined(receipts)

@@ -17,7 +17,7 @@ from amqp_server.broker.topology import random_name
 from amqp_server.frontends.amqp091.direct_reply import ReplyConsumer
 from amqp_server.frontends.amqp091.topology_methods import queue_name
 from amqp_server.frontends.consumer import ClientConsumer
-from amqp_server.runtime.future import all_of
+from amqp_server.runtime.future import all_of, resolved
 from amqp_server.wire.errors import not_allowed, not_found, not_implemented, precondition_failed
 from amqp_server.wire.methods import encode_method
 from amqp_server.wire.properties import DIRECT_REPLY_TO
@@ -117,7 +117,7 @@ def _give_back(got: tuple[Delivery | None, int]) -> None:
 def _send_got(
     channel: Channel, queue: Queue, no_ack: bool, delivery: Delivery | None, left: int
 ) -> None:
-    if delivery is None and left:  # the first message couldn't be read, and now it may be
+    if delivery is None and left:  # it has had to wait, and now there may be one
         _pull(channel, queue, no_ack)
         return
     if delivery is None:
@@ -132,12 +132,15 @@ def _send_got(
     channel.connection.touch()
 
 
-def recover_async(channel: Channel, requeue: bool) -> None:
+def _recover(channel: Channel, requeue: bool, reply: bytes | None) -> None:
     if not requeue:
         raise not_implemented("requeue=false")
-    channel.deliveries.requeue_all()
+    channel.reply_after(channel.deliveries.requeue_all() or resolved(), reply)
+
+
+def recover_async(channel: Channel, requeue: bool) -> None:
+    _recover(channel, requeue, None)
 
 
 def recover(channel: Channel, requeue: bool) -> None:
-    recover_async(channel, requeue)
-    channel.send(encode_method(Basic.RecoverOk))
+    _recover(channel, requeue, encode_method(Basic.RecoverOk))

@@ -85,8 +85,8 @@ class Channel(ClientChannel):
         return self._state in (states.CLOSING, states.CLOSING_WAITING, states.CLOSED)
 
     def held(self) -> list[Delivery]:
-        uncommitted = [] if self.transaction is None else self.transaction.settlements
-        return [delivery for delivery, _ in uncommitted] + super().held()
+        uncommitted = [] if self.transaction is None else self.transaction.uncommitted()
+        return uncommitted + super().held()
 
     def describe(self) -> dict[str, object]:
         confirms, transaction = self.publishing.confirms, self.transaction
@@ -98,7 +98,7 @@ class Channel(ClientChannel):
             "global_prefetch_count": self.deliveries.shared.count,
             "messages_unconfirmed": confirms.unconfirmed(),
             "messages_uncommitted": 0 if transaction is None else len(transaction.publishes),
-            "acks_uncommitted": 0 if transaction is None else len(transaction.settlements),
+            "acks_uncommitted": 0 if transaction is None else len(transaction.postponed.hows),
         }
 
     # Frames
@@ -153,10 +153,8 @@ class Channel(ClientChannel):
             self.spend(METHOD_COST + (end - at) // 16)
 
     def _settle(self, tag: int, multiple: bool, how: int) -> None:
-        if self.transaction is not None:
-            self.transaction.settle(self.deliveries.unacked.pop_some(tag, multiple), how)
-            return
-        unfinished = self.deliveries.settle_tag(tag, multiple, how)
+        postponed = None if self.transaction is None else self.transaction.postponed
+        unfinished = self.deliveries.settle_tag(tag, multiple, how, postponed)
         if unfinished is not None and not self.is_waiting:
             self.reply_after(unfinished, None)
 

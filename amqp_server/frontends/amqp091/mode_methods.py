@@ -44,8 +44,7 @@ def commit(channel: Channel) -> None:
 
 
 def rollback(channel: Channel) -> None:
-    _transaction(channel).rollback()
-    channel.send(encode_method(commands.Tx.RollbackOk))
+    channel.reply_after(_transaction(channel).rollback(), encode_method(commands.Tx.RollbackOk))
 
 
 def flow(channel: Channel, active: bool) -> None:

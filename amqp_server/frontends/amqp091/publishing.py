@@ -127,12 +127,14 @@ class Publishing:
             destinations = self.publisher.route(message, self._mandatory)
             channel.transaction.publish(message, summary, destinations, self._mandatory)
             return
+        chores = channel.scheduler.chores
+        work_us = chores.work_us
         receipt = self.publisher.publish(message, summary, self._mandatory, self.confirms.is_on)
         fan_out = len(self.publisher.destinations)
         if self._mandatory and not fan_out and receipt is not NOT_SENT:
             self.send_back(message)
-        if fan_out > _FEW_QUEUES:
-            channel.spend(fan_out)
+        if fan_out > _FEW_QUEUES or chores.work_us != work_us:  # it may have made messages die
+            channel.spend(fan_out + chores.work_us - work_us)
         if receipt.outcome & STORED:
             channel.connection.flow.stored_position = channel.scheduler.journal.records.number
         if self.confirms.is_on or receipt.pending is not None:

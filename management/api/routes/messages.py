@@ -7,8 +7,8 @@ from starlette.responses import Response
 
 from amqp_server.broker.auth.access import Access
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, RETURN, Delivery
-from amqp_server.broker.queues.local import LocalQueue
+from amqp_server.broker.inspect.pull import Pull, Pulled
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, RETURN
 from amqp_server.broker.routing.publisher import Publisher
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
 from amqp_server.management.api.bodies import require_mostly_text
@@ -23,9 +23,7 @@ from amqp_server.management.api.responses import (
     long_response,
     paced,
 )
-from amqp_server.management.api.stored_messages import patiently
 from amqp_server.management.definitions.fields import Fields, Json, plain
-from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
 from amqp_server.runtime.future import Future
 from amqp_server.wire.frames import FRAME_MAX, OVERHEAD, exchange_of, join_address, routing_key_of
@@ -109,47 +107,25 @@ def message_view(message: Message, encoding: str, max_bytes: int) -> Json:
     return fields | {"payload": base64.b64encode(payload).decode(), "payload_encoding": "base64"}
 
 
-def _take(call: Call, source: LocalQueue, count: int, how: int) -> list[tuple[Message, Json]]:
-    """Take up to `count` messages. They are settled only at the end, so none is taken twice."""
-    source.queue.require_existing()
-    if source.is_closed:
-        raise unavailable("that has just moved to another node; try again")
-    deliveries: list[Delivery] = []
-    taken: list[tuple[Message, Json]] = []
-    size_bytes = 0
-    while len(taken) < count and size_bytes < LARGE_BODY_BYTES:
-        try:
-            delivery = source.next_delivery()
-        except Unreadable:
-            if not taken:
-                raise
-            break
-        if delivery is None:
-            break
-        message = delivery.hand_over()
-        size_bytes += message.memory_bytes
-        deliveries.append(delivery)
-        state = {"redelivered": delivery.redelivered, "message_count": source.backlog.ready}
-        taken.append((message, state))
-    for delivery in deliveries:
-        for counters in source.queue.counters, call.vhost().counters:
-            counters.count_delivery(True, how == ACKNOWLEDGE, delivery.redelivered)
-        delivery.settle(how)
-    return taken
-
-
 @routes.post("queues/{vhost}/{queue}/get", at=find_leader)
 async def get_messages(call: Call) -> Response:
     queue, item = call.readable_queue(), call.body()
     count, mode = min(item.number("count"), _MAX_GET_COUNT), item.choice("ackmode", *_ACK_MODES)
     encoding = item.choice("encoding", "auto", "base64")
     max_bytes = max(0, item.number("truncate", 1 << 62))
-    source, how = messages_of(queue), _ACK_MODES[mode]
-    taken = await patiently(call, source.backlog, lambda: _take(call, source, count, how))
+    pull = Pull(messages_of(queue), _ACK_MODES[mode], call.vhost().counters)
+    await call.node.wait_for(call.node.now(lambda: pull.start(count, LARGE_BODY_BYTES)))
+    if pull.problem is not None and not pull.pulled:
+        queue.require_existing()
+        raise unavailable(f"{pull.problem}; try again later")
     await call.node.wait_for(call.node.now(call.broker.catalog.all_synced))
     await call.node.wait_for(call.node.now(queue.backend.barrier))
-    rows = await paced(taken, lambda it: encode(message_view(it[0], encoding, max_bytes) | it[1]))
-    return long_response(array_parts(rows))
+
+    def row(it: Pulled) -> str:
+        state = {"redelivered": it.redelivered, "message_count": it.left}
+        return encode(message_view(it.message, encoding, max_bytes) | state)
+
+    return long_response(array_parts(await paced(pull.pulled, row)))
 
 
 def _may_read(call: Call, vhost: str, exchange: str, key: str) -> bool:

@@ -1,0 +1,105 @@
+"""Pace one client's settlements, so that many at once take many turns, and keep their order.
+
+An ack or a requeue costs little. A message that *moves on*, as a dead letter or to wait for a
+retry, must be read first, and stays in memory until the journal has it. Until its turn comes a
+delivery is still out, so a crash or a stop returns it to its queue.
+"""
+
+# Compiled with mypyc.
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, Delivery
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.routing.backlog_chore import A_FEW_US
+from amqp_server.broker.services import Services
+from amqp_server.runtime.chores import Steps
+from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.scheduler import Callback
+
+_NO_WAIT: Final = resolved()  # steps that yield this go on when there is time
+_CHEAP_RUN: Final = 32  # so many that don't move on are counted together
+_CHEAP_RUN_US: Final = 8
+_MAX_UNSYNCED_BYTES: Final = 1024 * 1024  # that it moves on while the disk is behind
+
+
+class Settler:
+    def __init__(self, services: Services) -> None:
+        self._scheduler = services.scheduler
+        self._catalog = services.catalog
+        self._last: Future | None = None
+        self._turn_ms = 0
+        self._sure_until_us = 0
+        self._cheap_left = _CHEAP_RUN
+        self._unsynced_bytes = 0
+
+    def unfinished(self) -> Future | None:
+        """Ready once all that was given to `run` so far has ended. None if it has."""
+        if self._last is not None and self._last.is_ready:
+            self._last = None
+        return self._last
+
+    def run(self, steps: Steps, requeued_to: list[Queue], is_atomic: bool = False) -> Future:
+        """The result of `steps`, which begin when the earlier ones have ended, and raise nothing.
+
+        The queues that they put messages back into deliver nothing meanwhile.
+        """
+        earlier, turn = self.unfinished(), _NO_WAIT
+        if earlier is not None:  # by way of a job, so that a long line is not a recursion
+            turn = Future()
+            earlier.when_ready(partial(self._scheduler.soon, Callback(turn.resolve)))
+        future = self._last = turn.then(partial(self._begin, steps, is_atomic))
+        if not future.is_ready:
+            for queue in requeued_to:
+                queue.hold_until(future)
+        return future
+
+    def _begin(self, steps: Steps, is_atomic: bool, _earlier: object) -> Future:
+        return self._scheduler.chores.run(steps, is_atomic, False)
+
+    def obstacle(self, delivery: Delivery, how: int, is_atomic: bool = False) -> Future | None:
+        """None if it may be settled now. Otherwise yield this, and then ask again."""
+        if how != ACKNOWLEDGE and delivery.source.moves_on(delivery, how):
+            if not self._has_time():
+                return _NO_WAIT
+            sync = None if is_atomic else self._awaited_sync(delivery)
+            return sync or delivery.source.fetch(delivery)
+        if not self._cheap_left:
+            if not self._has_time():
+                return _NO_WAIT
+            self._scheduler.chores.count(_CHEAP_RUN_US)
+            self._cheap_left = _CHEAP_RUN
+        self._cheap_left -= 1
+        return None
+
+    def _has_time(self) -> bool:
+        """Each client gets a little, also in a turn that has none left."""
+        scheduler, chores = self._scheduler, self._scheduler.chores
+        if self._turn_ms != scheduler.now_ms:
+            self._turn_ms, self._sure_until_us = scheduler.now_ms, chores.work_us + A_FEW_US
+        return chores.work_us < self._sure_until_us or chores.may_go_on()
+
+    def _awaited_sync(self, delivery: Delivery) -> Future | None:
+        if not (delivery.queue.durable and self._scheduler.journal.is_congested()):
+            self._unsynced_bytes = 0
+        elif self._unsynced_bytes < _MAX_UNSYNCED_BYTES:
+            self._unsynced_bytes += delivery.body_bytes + 1024
+        else:
+            return self._catalog.all_synced()
+        return None
+
+    def settle_all(
+        self, postponed: Postponed, settle: Callable[[Delivery, int], None], is_atomic: bool
+    ) -> Steps:
+        while postponed.deliveries:
+            how = postponed.hows[0]
+            obstacle = self.obstacle(postponed.deliveries[0], how, is_atomic)
+            if obstacle is None:
+                settle(postponed.pop(), how)
+            else:
+                yield obstacle

@@ -1,0 +1,82 @@
+"""Take messages from a queue for the HTTP API's get, over as many turns as that needs."""
+
+from typing import NamedTuple
+
+from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.consuming.settler import Settler
+from amqp_server.broker.counters import Counters
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, Delivery
+from amqp_server.broker.queues.local import LocalQueue
+from amqp_server.persistence.errors import Unreadable
+from amqp_server.persistence.message import Message
+from amqp_server.runtime.chores import Steps
+from amqp_server.runtime.future import Future
+
+_MESSAGE_US = 4
+
+
+class Pulled(NamedTuple):
+    message: Message
+    redelivered: bool
+    left: int  # ready messages
+
+
+class Pull:
+    """Its messages are settled only at the end, so none is taken twice."""
+
+    def __init__(self, source: LocalQueue, how: int, vhost_counters: Counters) -> None:
+        self.pulled: list[Pulled] = []
+        self.problem: str | None = None  # why it ended early
+        self._source = source
+        self._how = how
+        self._counters = [source.queue.counters, vhost_counters]
+        self._services = source.queue.context.services
+        self._postponed = Postponed()
+
+    def start(self, count: int, max_bytes: int) -> Future:
+        """Ready once they are settled."""
+        return self._services.scheduler.chores.run(self._take(count, max_bytes)).then(self._settle)
+
+    def _take(self, count: int, left_bytes: int) -> Steps:
+        source, chores = self._source, self._services.scheduler.chores
+        while len(self.pulled) < count and left_bytes > 0:
+            if source.is_closed:
+                self.problem = "that has just moved to another node"
+                return
+            try:
+                delivery = source.next_delivery()
+            except Unreadable as error:
+                if not (yield from self._wait_for_read()):
+                    self.problem = str(error)
+                    return
+                continue
+            if delivery is not None:
+                left_bytes -= self._keep(delivery)
+                chores.count(_MESSAGE_US)
+                if not chores.may_go_on():
+                    yield None
+            elif source.is_empty():
+                return
+            else:
+                yield source.when_deliverable()
+
+    def _wait_for_read(self) -> Steps:
+        """Gives whether to try again. While reads are failing, what it has is answer enough."""
+        backlog = self._source.backlog
+        if self.pulled and backlog.read_error is not None:
+            return False
+        yield (readable := self._services.stalls.readable(backlog))
+        return readable.value
+
+    def _keep(self, delivery: Delivery) -> int:
+        message = delivery.hand_over()
+        self.pulled.append(Pulled(message, delivery.redelivered, self._source.backlog.ready))
+        self._postponed.add(delivery, self._how)
+        for counters in self._counters:
+            counters.count_delivery(True, self._how == ACKNOWLEDGE, delivery.redelivered)
+        return message.memory_bytes
+
+    def _settle(self, _: object) -> Future:
+        settler, postponed = Settler(self._services), self._postponed
+        steps = settler.settle_all(postponed, Delivery.settle, False)
+        return settler.run(steps, [self._source.queue] if postponed.has_requeues else [])

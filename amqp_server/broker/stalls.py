@@ -48,6 +48,10 @@ class Stalls:
         """Those that wait for a read that keeps failing."""
         return [each for each in self._failing if each.read_error]
 
+    def awaits_reads(self) -> bool:
+        """Whether any work waits for a read that hasn't failed."""
+        return any(each.waiters and not each.backlog.read_error for each in self._stalls.values())
+
     def when_readable(self, backlog: Backlog, callback: Callable[[], None]) -> None:
         """Call back once, when a read of this backlog is worth trying again."""
         stall = self._stalls.get(backlog.id)
@@ -96,7 +100,10 @@ class Stalls:
         if stall is None or read not in stall.reads:
             return
         if read.has_failed():
+            is_first = stall.backlog.read_error is None
             self._note_failure(stall, read)
+            if is_first:  # some wait for a slow read, but not for a failing one
+                _wake(stall)
         else:
             stall.pause_ms = _FIRST_PAUSE_MS
             self._end_wait(stall, read)
@@ -131,6 +138,10 @@ class Stalls:
         if not stall.reads:
             stall.timer.stop()
             del self._stalls[backlog.id]
-        waiters, stall.waiters = stall.waiters, {}
-        for callback in waiters:
-            callback()
+        _wake(stall)
+
+
+def _wake(stall: _Stall) -> None:
+    waiters, stall.waiters = stall.waiters, {}
+    for callback in waiters:
+        callback()

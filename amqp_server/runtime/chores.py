@@ -69,6 +69,17 @@ class Chores:
             chore.is_lined_up = True
             self._line.append(chore)
 
+    def hold_back(self, chore: Chore) -> None:
+        """`start` it once the disk has caught up."""
+        if not chore.is_lined_up:
+            chore.is_lined_up = True
+            self._held_back.append(chore)
+
+    def disk_caught_up(self) -> Future:
+        run = _Run(self, _no_steps(), False)
+        self.hold_back(run)
+        return run.future
+
     def run(self, steps: Steps, is_atomic: bool = False, waits_for_disk: bool = True) -> Future:
         """The outcome of `steps`. They begin at once, so short ones have ended when this returns.
 
@@ -163,6 +174,10 @@ class Chores:
             self._journal.is_held_open = False
             if self._atomic:
                 self.start(self._atomic[0])
+
+
+def _no_steps() -> Steps:
+    yield None
 
 
 class _Run(Chore):

@@ -3,6 +3,8 @@
 import time
 from itertools import takewhile
 
+import trio
+
 from amqp_server.runtime.clock import Clock
 from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.server.node import Node
@@ -21,16 +23,22 @@ class MovableTime:
     async def advance(self, node: Node, left_ms: int) -> None:
         scheduler = node.broker.scheduler
         seen_ticket = 0
-        while left_ms or node.loop.has_work() or not scheduler.chores.is_idle():
+        while left_ms or node.loop.has_work() or _is_busy(node):
             seen_ticket = _postpone_real_time(scheduler, seen_ticket, left_ms)
             step_ms = min(left_ms, max(scheduler.next_timer_ms() - self.clock.now_ms(), 0))
-            if not scheduler.chores.is_idle():  # what fell due at this time isn't done yet
+            if _is_busy(node):  # what fell due at this time isn't done yet
                 step_ms = 0
             self.skipped_ms += step_ms
             left_ms -= step_ms
             node.loop.turn(0.0)
             if scheduler.journal.is_congested():  # or what waits for the disk would fall behind
                 await node.change(lambda: None)
+            elif node.broker.stalls.awaits_reads():
+                await trio.lowlevel.checkpoint()
+
+
+def _is_busy(node: Node) -> bool:
+    return not node.broker.scheduler.chores.is_idle() or node.broker.stalls.awaits_reads()
 
 
 def _postpone_real_time(scheduler: Scheduler, seen_ticket: int, by_ms: int) -> int:

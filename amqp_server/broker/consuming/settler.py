@@ -25,18 +25,19 @@ from amqp_server.runtime.scheduler import Callback
 _NO_WAIT: Final = resolved()  # steps that yield this go on when there is time
 _CHEAP_RUN: Final = 32  # so many that don't move on are counted together
 _CHEAP_RUN_US: Final = 8
-_MAX_UNSYNCED_BYTES: Final = 1024 * 1024  # that it moves on while the disk is behind
+_GRACE_US: Final = 4000  # for so long it goes on adding to what the disk is behind with
 
 
 class Settler:
     def __init__(self, services: Services) -> None:
         self._scheduler = services.scheduler
-        self._catalog = services.catalog
+        self._pager = services.store.pager
         self._last: Future | None = None
         self._turn_ms = 0
         self._sure_until_us = 0
         self._cheap_left = _CHEAP_RUN
-        self._unsynced_bytes = 0
+        self._crowding_puts = 0
+        self._grace_until_us = 0  # 0 while the disk keeps up
 
     def unfinished(self) -> Future | None:
         """Ready once all that was given to `run` so far has ended. None if it has."""
@@ -67,8 +68,9 @@ class Settler:
         if how != ACKNOWLEDGE and delivery.source.moves_on(delivery, how):
             if not self._has_time():
                 return _NO_WAIT
-            sync = None if is_atomic else self._awaited_sync(delivery)
-            return sync or delivery.source.fetch(delivery)
+            if not is_atomic and self._overloads_disk(delivery.queue):
+                return self._scheduler.chores.disk_caught_up()
+            return delivery.source.fetch(delivery)
         if not self._cheap_left:
             if not self._has_time():
                 return _NO_WAIT
@@ -84,14 +86,14 @@ class Settler:
             self._turn_ms, self._sure_until_us = scheduler.now_ms, chores.work_us + A_FEW_US
         return chores.work_us < self._sure_until_us or chores.may_go_on()
 
-    def _awaited_sync(self, delivery: Delivery) -> Future | None:
-        if not (delivery.queue.durable and self._scheduler.journal.is_congested()):
-            self._unsynced_bytes = 0
-        elif self._unsynced_bytes < _MAX_UNSYNCED_BYTES:
-            self._unsynced_bytes += delivery.body_bytes + 1024
-        else:
-            return self._catalog.all_synced()
-        return None
+    def _overloads_disk(self, queue: Queue) -> bool:
+        pager, scheduler = self._pager, self._scheduler
+        is_crowding = pager.is_congested and pager.crowding_puts != self._crowding_puts
+        if not (is_crowding or (queue.durable and scheduler.journal.is_congested())):
+            self._crowding_puts, self._grace_until_us = pager.crowding_puts, 0
+            return False
+        self._grace_until_us = self._grace_until_us or scheduler.chores.work_us + _GRACE_US
+        return scheduler.chores.work_us > self._grace_until_us
 
     def settle_all(
         self, postponed: Postponed, settle: Callable[[Delivery, int], None], is_atomic: bool

@@ -20,6 +20,7 @@ from amqp_server.runtime.scheduler import Job, Timer
 # How much work is *sure* to be done, also in a turn that has no time left.
 ONE_US: Final = 1  # one message
 A_FEW_US: Final = 32  # what one request of a client ordinarily causes
+_HEAVY_US: Final = 256  # a message that costs more is large, or goes to many queues
 
 
 class BacklogChore(Chore):
@@ -32,6 +33,7 @@ class BacklogChore(Chore):
         self.is_stalled = False  # its next message can't be read now
         self._timer: Timer | None = None
         self._is_asked_for = False  # at the end of this turn
+        self._is_heavy = False  # its last message was
 
     def has_more(self) -> bool:
         """Whether there is something to do now."""
@@ -49,8 +51,14 @@ class BacklogChore(Chore):
 
     def work(self, sure_us: int = 0) -> None:
         """Do that much now, more while there is time, and the rest in later turns."""
-        if self._work(sure_us):
+        if self._is_heavy and self._is_disk_behind():
+            self.scheduler.chores.hold_back(self)
+        elif self._work(sure_us):
             self.scheduler.chores.start(self)
+
+    def _is_disk_behind(self) -> bool:
+        store = self.services.store
+        return store.pager.is_congested or (self.backlog.durable and store.journal.is_congested())
 
     def step(self) -> bool:
         return self._work(ONE_US)
@@ -64,8 +72,11 @@ class BacklogChore(Chore):
                 is_interrupted = True
                 break
             chores.count(ONE_US)
+            before_us = chores.work_us
             try:
                 self.do_next()
+                if chores.work_us > before_us:
+                    self._is_heavy = chores.work_us > before_us + _HEAVY_US
             except Unreadable:
                 self.is_stalled = True
                 self.services.stalls.when_readable(self.backlog, self._on_readable)
@@ -80,7 +91,8 @@ class BacklogChore(Chore):
     def catch_up(self) -> Steps:
         """Help it on a little, for a client that waits. Gives False if its reads are failing."""
         if not self.is_stalled:
-            self.work(ONE_US)
+            if self.step():
+                self.scheduler.chores.start(self)
             yield None
             return True
         if self.backlog.read_error is not None:

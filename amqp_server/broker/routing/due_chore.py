@@ -12,7 +12,7 @@ from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.due import due_messages
 from amqp_server.persistence.page import READY, SLOT_BITS, SLOT_MASK
 
-_FOUND_PER_US: Final = 4
+_FOUND_PER_US: Final = 8
 
 
 class DueChore(BacklogChore):

@@ -63,7 +63,7 @@ class Journal:
             self._packed, self._packed_items = [], 0
         else:
             payload = packer.pack(items)
-        batch = frame_batch(self.salt, self.file_number, number, payload)
+        batch = frame_batch(self.salt, self.file_number, number, payload, count > len(items))
         self._unsynced.append(batch)
         self._unsynced_bytes += batch.size_bytes
         self.size_bytes += batch.size_bytes

@@ -37,13 +37,16 @@ class Batch(NamedTuple):
     file_number: int
     parts: list[bytes]  # the header, and then the payload
     size_bytes: int
+    is_piled_up: bool = False  # it holds a great many records, so the disk may be slow
 
 
-def frame_batch(salt: int, file_number: int, number: int, payload: list[bytes]) -> Batch:
+def frame_batch(
+    salt: int, file_number: int, number: int, payload: list[bytes], is_piled_up: bool = False
+) -> Batch:
     seed, size_bytes = salt ^ file_number, size_of(payload)
     fields = _FIELDS.pack(MAGIC, number, size_bytes, hash_of(payload, seed))
     header = fields + xxh3_64_intdigest(fields, seed).to_bytes(8)
-    return Batch(number, file_number, [header, *payload], HEADER_BYTES + size_bytes)
+    return Batch(number, file_number, [header, *payload], HEADER_BYTES + size_bytes, is_piled_up)
 
 
 class Found(NamedTuple):
@@ -97,7 +100,10 @@ class JournalWriter:
         """Make `batch` durable. After an `OSError` the same batch may be tried again."""
         file = self._file_for(batch.file_number)
         end = self._end + batch.size_bytes
-        _write_in_steps(file, self._end, batch.parts)
+        if batch.is_piled_up:  # each step would take a write's time
+            file.write(self._end, *batch.parts)
+        else:
+            _write_in_steps(file, self._end, batch.parts)
         if end > self._padded_end and batch.size_bytes < _SMALL_BATCH_BYTES:
             self._padded_end = end + len(_PADDING)
             with contextlib.suppress(OSError):  # padding only saves time

@@ -19,8 +19,8 @@ from amqp_server.persistence.errors import DamagedData, StorageError, Unreadable
 from amqp_server.persistence.page import Extent, Page
 from amqp_server.persistence.page_files import PageFiles, Submit, at_once, is_intact, read_extent
 
-MAX_READS: Final = 32  # under way at a time
-MAX_AHEAD: Final = 28  # of those; the rest are kept for reads that someone waits for
+MAX_READS: Final = 64  # under way at a time
+MAX_AHEAD: Final = 56  # of those; the rest are kept for reads that someone waits for
 MAX_OPEN_FILES: Final = 32
 _LARGE_BYTES: Final = 1024 * 1024  # copying more, even from the cache, is a thread's work
 _NOT_YET: Final = "the disk has yet to deliver them"

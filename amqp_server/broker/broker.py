@@ -16,6 +16,8 @@ from amqp_server.broker.routing.routes import OtherNodes
 from amqp_server.broker.services import Services
 from amqp_server.broker.vhost import VirtualHost, open_queue
 from amqp_server.persistence.store import Store
+from amqp_server.runtime.chores import Steps
+from amqp_server.runtime.future import Future
 
 MAX_MESSAGE_BYTES: Final = 128 * 1024 * 1024
 MAX_UNACKED: Final = 500_000  # on one channel, whatever its prefetch
@@ -38,13 +40,21 @@ class Broker(Services):
     def add_vhost(self, name: str) -> VirtualHost:
         """The virtual host of that name, made if need be."""
         if name not in self.vhosts:
+            self.catalog.rely_on("vhost", name)
             self.vhosts[name] = VirtualHost(self, name)
             self.vhosts[name].save()
         return self.vhosts[name]
 
     def delete_vhost(self, vhost: VirtualHost) -> None:
-        for session in list(vhost.sessions):
-            session.evict(f"vhost '{vhost.name}' is deleted")
+        """It loses its name at once. A new one of that name is postponed until all is gone."""
+        self.catalog.require_no_import()
+        self.catalog.spread(self._deleting_vhost(vhost), True)
+
+    def _deleting_vhost(self, vhost: VirtualHost) -> Steps:
         del self.vhosts[vhost.name]
-        self.users.forget_vhost(vhost.name)
-        vhost.delete_all()
+        ended = Future()
+        token = self.catalog.reserve("vhost", vhost.name, "", ended)
+        yield from vhost.deleting_all(f"vhost '{vhost.name}' is deleted")
+        yield from self.users.forgetting_vhost(vhost.name)
+        self.catalog.release(token)
+        ended.resolve()

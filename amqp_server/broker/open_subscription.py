@@ -43,6 +43,8 @@ def open_subscription(session: Session, name: str, exclusive: bool, arguments: T
     session.access.require("read", "queue", queue_name)
     _check_holder(session, client_id)
 
+    vhost.catalog.rely_on_all()
+    vhost.rely_on("queue", queue_name)
     queue = vhost.queues.get(queue_name)
     before = None if queue is None else queue.definition.terms
     topic = _text(arguments, "x-topic", before and before.topic)
@@ -74,6 +76,7 @@ def _check_holder(session: Session, client_id: str) -> None:
 
 def _check_source(session: Session, terms: Terms, queue_name: str) -> None:
     topology.require_binding_rights(session, terms.exchange, "queue", queue_name, terms.topic)
+    session.vhost.rely_on("exchange", terms.exchange)
     exchange = session.vhost.exchange(terms.exchange)
     if exchange.routing_type != "topic" or not exchange.durable:
         raise precondition_failed(

@@ -1,10 +1,13 @@
 """Policies: settings for every queue or exchange whose name matches a pattern."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections import ChainMap
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 
 from amqp_server.broker.arguments import (
     APPLY_TO,
@@ -15,9 +18,11 @@ from amqp_server.broker.arguments import (
     short_text,
     whole_number,
 )
-from amqp_server.broker.patterns.matching import is_found
+from amqp_server.broker.patterns.matching import StoredPattern
+from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire.errors import precondition_failed
+from amqp_server.wire.tables import Table
 
 log = limited_log(__name__)
 
@@ -69,32 +74,72 @@ class Policy:
             elif not key.startswith("ha-"):
                 self._refuse(key, "it is not a policy setting that this broker supports")
         self._refuse("ha-params", _check_mirrors(self.definition))
+        self.regex = StoredPattern(self.pattern)
+        self.rank = -self.priority, self.name  # of those that match, the lowest applies
 
     def _refuse(self, part: str, problem: str | None) -> None:
         if problem is not None:
             raise precondition_failed(f"invalid '{part}' in policy '{self.name}': {problem}")
 
-    def matches(self, target: str, name: str) -> bool | None:
-        """`target` is "exchanges" or a queue type's. None if the pattern gives no answer."""
+    @cached_property
+    def encoded(self) -> Table:
+        """Its pattern and definition, by whose size its memory is estimated."""
+        return Table.of({"": self.pattern} | self.definition)
+
+    def covers(self, target: str) -> bool:
+        """`target` is "exchanges" or a queue type's."""
         covering = ("all", target) if target == "exchanges" else ("all", "queues", target)
-        return self.apply_to in covering and is_found(self.pattern, name)
+        return self.apply_to in covering
 
 
-def choose_policy(policies: Iterable[Policy], target: str, name: str) -> Policy | None:
-    """The match with the highest priority, and among equals the first by name."""
-    if not name:
-        return None
-    candidates: list[Policy] = []
-    for policy in sorted(policies, key=lambda policy: (-policy.priority, policy.name)):
-        matches = policy.matches(target, name)
-        if matches and not candidates:
-            return policy
-        if matches is not False:
-            candidates.append(policy)
-        if matches:
-            break
-    if not candidates:
-        return None
+class PolicyTable:
+    """Policies, of which at most one applies to any name."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Policy] = {}
+        self._ranked: list[tuple[str, Policy]] | None = None  # each after its required text
+
+    def copy(self) -> PolicyTable:
+        other = PolicyTable()
+        other.by_name.update(self.by_name)
+        return other
+
+    def put(self, policy: Policy) -> bool:
+        """Say whether that is a change."""
+        if self.by_name.get(policy.name) == policy:
+            return False
+        self.by_name[policy.name], self._ranked = policy, None
+        return True
+
+    def remove(self, name: str) -> None:
+        self.by_name.pop(name, None)
+        self._ranked = None
+
+    def choosing(self, target: str, name: str, known: Policy | None = None) -> Steps:
+        """Return the match with the highest priority, and among equals the first by name.
+
+        `known` is a policy that matches, and needn't be in this table. A step is one search.
+        """
+        if self._ranked is None:
+            ranked = sorted(self.by_name.values(), key=attrgetter("rank"))
+            self._ranked = [(policy.regex.required_text, policy) for policy in ranked]
+        in_doubt: list[Policy] = []
+        for policy in [each for text, each in self._ranked if text in name] if name else []:
+            if known is not None and known.rank <= policy.rank:
+                break
+            if policy.covers(target):
+                yield None
+                matches = policy.regex.search(name)
+                if matches:
+                    known = policy
+                elif matches is None:
+                    in_doubt.append(policy)
+        if not in_doubt:
+            return known
+        return _stand_in(in_doubt if known is None else [*in_doubt, known], name)
+
+
+def _stand_in(candidates: list[Policy], name: str) -> Policy:
     log.warning(
         "cannot tell whether policy '%s' matches '%s'; until its pattern is changed, that gets "
         "the mirrors and dead-lettering of each policy that may apply, and none of their limits",

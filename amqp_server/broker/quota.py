@@ -7,8 +7,6 @@ All of one user's requests to the HTTP API count as one connection.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Final
 from weakref import WeakKeyDictionary
 
@@ -41,7 +39,6 @@ class Quota:
     def __init__(self) -> None:
         self.limit_bytes = MAX_QUOTA_BYTES
         self.used_bytes = 0
-        self._is_waived = False
         self._declared_over_http: WeakKeyDictionary[User, int] = WeakKeyDictionary()
 
     def fit_into(self, size_bytes: int) -> None:
@@ -51,21 +48,12 @@ class Quota:
         """One has come (1) or gone (-1)."""
         self.used_bytes += change * cost_bytes(kind, name, arguments)
 
-    @contextmanager
-    def waived(self) -> Iterator[None]:
-        """For an import, which applies wholly or not at all. Nothing in the block may await."""
-        self._is_waived = True
-        try:
-            yield
-        finally:
-            self._is_waived = False
-
     def admit(self, caller: Caller, user: User, kind: str, name: str, arguments: Table) -> None:
         """Raises `ChannelError` if this caller may not make another."""
         size_bytes = cost_bytes(kind, name, arguments)
         if caller.on_evict is not None:
             caller.declared_bytes = self._charge(caller.declared_bytes, kind, size_bytes)
-        elif not self._is_waived:
+        else:
             declared = self._declared_over_http
             declared[user] = self._charge(declared.get(user, 0), kind, size_bytes)
 

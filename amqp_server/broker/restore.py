@@ -74,6 +74,8 @@ def restore_steps(broker: Broker) -> Iterator[tuple[list[Any], Any, Callable[[],
         for key, stored in definitions:
             if key[0] == kind:
                 yield key, stored, partial(restore, broker, stored, *key[1:])
+        for vhost in broker.vhosts.values():  # before there are queues to go through
+            vhost.policy_updates.finish()
 
 
 def restore_broker(store: Store, now_ms: int, first_user: tuple[str, str] | None = None) -> Broker:

@@ -13,6 +13,7 @@ from amqp_server.broker.auth.users import User, is_at_limit
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.publisher import Publisher
+from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.future import Future, all_of, resolved
 from amqp_server.wire.errors import ChannelError, ReplyCode, not_allowed
 from amqp_server.wire.tables import Table
@@ -55,15 +56,32 @@ class Session(Caller):
         self.on_evict = None
         if not (self.client_ids or self.exclusive_queues):
             return resolved()
-        backends = [self.vhost.queues[name].local for name in self.exclusive_queues]
-        flushed = all_of([each.flush_dead_letters() for each in backends if each is not None])
+        flushed = self.broker.scheduler.chores.run(self._flushing_dead_letters())
         return flushed.then(lambda _: self.broker.catalog.tidy(self._let_go))
+
+    def _flushing_dead_letters(self) -> Steps:
+        flushes: list[Future] = []
+        for name in list(self.exclusive_queues):
+            backend = self.vhost.queues[name].local if name in self.exclusive_queues else None
+            if backend is not None:
+                flush = backend.flush_dead_letters()
+                if not flush.is_ready:
+                    flushes.append(flush)
+            yield None
+        yield all_of(flushes)
 
     def _let_go(self) -> None:
         for client_id in list(self.client_ids):
             self.release_client_id(client_id)
+        if self.exclusive_queues:
+            self.broker.catalog.claim()
+            self.broker.catalog.spread(self._deleting_queues(), False)
+
+    def _deleting_queues(self) -> Steps:
         for name in list(self.exclusive_queues):
-            self.vhost.delete_queue(self.vhost.queues[name])
+            if name in self.exclusive_queues:
+                yield from self.vhost.deleting_queue(self.vhost.queues[name])
+            yield None
 
     def hold_client_id(self, client_id: str) -> None:
         self.vhost.client_ids[client_id] = self

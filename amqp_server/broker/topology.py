@@ -1,7 +1,7 @@
 """Declare, delete, bind and unbind on a session's behalf, with RabbitMQ's rules and answers.
 
-Each function either raises `ChannelError` and changes nothing, or makes its whole change at
-once. Call them within the catalog's `change`.
+Each function either raises `ChannelError` and changes nothing, or makes its whole change. Call
+them within the catalog's `change`.
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from amqp_server.broker import declaring
 from amqp_server.broker.auth.users import is_at_limit
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition
 from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.types import QUEUE_TYPES
 from amqp_server.broker.routing.destination import Binding
-from amqp_server.broker.routing.exchange import make_router
+from amqp_server.broker.routing.exchange import Exchange, make_router
 from amqp_server.broker.session import Session, locked
+from amqp_server.broker.vhost import VirtualHost
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.tables import Table
 
@@ -25,6 +27,10 @@ def clean_name(name: str) -> str:
 
 def random_name(prefix: str) -> str:
     return prefix + secrets.token_urlsafe(16)
+
+
+def random_queue_name() -> str:
+    return random_name("amq.gen-")
 
 
 def _refuse_reserved(kind: str, name: str) -> None:
@@ -59,13 +65,16 @@ def declare_exchange(
     make_router(exchange_type, arguments)
     refuse_default_exchange(name)
     session.access.require("configure", "exchange", name)
+    vhost.rely_on("exchange", name)
     if name in vhost.exchanges:
         declaring.check_same_exchange(new, vhost.exchanges[name].definition)
         return
     _refuse_reserved("exchange", name)
     _require_forwarding(session, "exchange", name, arguments.values.get("alternate-exchange"))
+    vhost.catalog.claim()
+    policy = vhost.policy_updates.choose("exchanges", name)
     session.admit("exchange", name, arguments)
-    vhost.add_exchange(new)
+    vhost.add_exchange_under(policy, Exchange(new))
 
 
 def delete_exchange(session: Session, name: str, if_unused: bool) -> None:
@@ -74,6 +83,7 @@ def delete_exchange(session: Session, name: str, if_unused: bool) -> None:
     if name.startswith(declaring.RESERVED_PREFIX):
         raise access_refused(f"deletion of system {vhost.describe('exchange', name)} not allowed")
     session.access.require("configure", "exchange", name)
+    vhost.rely_on("exchange", name)
     exchange = vhost.exchanges.get(name)
     if exchange is not None:
         if if_unused and exchange.bindings:
@@ -82,17 +92,24 @@ def delete_exchange(session: Session, name: str, if_unused: bool) -> None:
 
 
 def declare_queue(
-    session: Session, name: str, durable: bool, exclusive: bool, auto_delete: bool, arguments: Table
+    session: Session,
+    name: str,
+    durable: bool,
+    exclusive: bool,
+    auto_delete: bool,
+    arguments: Table,
+    server_name: str = "",
 ) -> Queue:
-    """With an empty name, the broker chooses one."""
+    """With an empty name, it gets `server_name`, which is a `random_queue_name`."""
     name, vhost = clean_name(name), session.vhost
     _refuse_reserved("queue", name)
-    name = name or random_name("amq.gen-")
+    name = name or server_name
     session.access.require("configure", "queue", name)
     shape = vhost.default_queue_type, durable and not exclusive, auto_delete, arguments
     new = declaring.with_final_type(QueueDefinition(vhost.name, name, *shape, session.user.name))
     owner = session if exclusive else None
 
+    vhost.rely_on("queue", name)
     queue = vhost.queues.get(name)
     if queue is not None:
         if queue.owner is not owner:
@@ -103,10 +120,11 @@ def declare_queue(
     declaring.check_new_queue(new, exclusive)
     _require_forwarding(session, "queue", name, arguments.values.get("x-dead-letter-exchange"))
     _check_queue_limits(session, name)
-    session.admit("queue", name, arguments)
     vhost.catalog.claim()
+    policy = vhost.policy_updates.choose(QUEUE_TYPES[new.type].policy_target, name)
+    session.admit("queue", name, arguments)
     queue = vhost.broker.make_queue(vhost, new)
-    vhost.add_queue(queue, owner)
+    vhost.add_queue_under(policy, queue, owner)
     return queue
 
 
@@ -144,12 +162,23 @@ def require_binding_rights(session: Session, source: str, kind: str, name: str, 
         session.access.require_topic("read", source, key)
 
 
+def _rely_on_ends(vhost: VirtualHost, source: str, kind: str, name: str) -> None:
+    """Between durable ends, another client may just have made or removed the same binding."""
+    vhost.rely_on("exchange", source)
+    vhost.rely_on(kind, name)
+    exchange = vhost.exchanges.get(source)
+    destination = vhost.queues.get(name) if kind == "queue" else vhost.exchanges.get(name)
+    if exchange and destination and exchange.durable and destination.durable:
+        vhost.catalog.rely_on_all()
+
+
 def bind(
     session: Session, source: str, kind: str, name: str, routing_key: str, arguments: Table
 ) -> Binding:
     """`kind` says whether `name` is a "queue" or an "exchange"."""
     source, name, vhost = clean_name(source), clean_name(name), session.vhost
     require_binding_rights(session, source, kind, name, routing_key)
+    _rely_on_ends(vhost, source, kind, name)
     exchange = vhost.exchange(source)
     destination = session.queue(name, "write") if kind == "queue" else vhost.exchange(name)
     binding = Binding(exchange, destination, routing_key, arguments)
@@ -164,6 +193,7 @@ def unbind(
 ) -> None:
     source, name, vhost = clean_name(source), clean_name(name), session.vhost
     require_binding_rights(session, source, kind, name, routing_key)
+    _rely_on_ends(vhost, source, kind, name)
     exchange = vhost.exchanges.get(source)
     destination = vhost.queues.get(name) if kind == "queue" else vhost.exchanges.get(name)
     if exchange is None or destination is None:

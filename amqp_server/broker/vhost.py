@@ -1,6 +1,7 @@
 """A virtual host: its exchanges, queues, bindings and policies, and how they come and go.
 
-Nothing here asks who is calling; `Session` does.
+Nothing here asks who is calling; `Session` does. What is deleted loses its name at once. If it has
+many bindings, they follow in steps, and the name is reserved until they are gone.
 """
 
 # Compiled with mypyc.
@@ -9,7 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
-from amqp_server.broker.catalog import Catalog
+from amqp_server.broker.catalog import Catalog, run_through
 from amqp_server.broker.definitions import (
     ExchangeDefinition,
     QueueDefinition,
@@ -18,7 +19,8 @@ from amqp_server.broker.definitions import (
     encode_vhost,
     vhost_key,
 )
-from amqp_server.broker.policies import Policy, choose_policy
+from amqp_server.broker.policies import Policy
+from amqp_server.broker.policy_updates import PolicyUpdates
 from amqp_server.broker.queues.queue import Queue, QueueContext
 from amqp_server.broker.queues.types import DEFAULT_TYPE, QUEUE_TYPES
 from amqp_server.broker.routing.dead_letter_router import DeadLetterRouter
@@ -29,6 +31,8 @@ from amqp_server.broker.routing.routes import Routing
 from amqp_server.exchanges.base import RoutingError
 from amqp_server.exchanges.registry import DELAYED
 from amqp_server.persistence.store import Store
+from amqp_server.runtime.chores import Steps
+from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.wire.errors import not_found, precondition_failed
 
@@ -45,6 +49,7 @@ BUILT_IN_EXCHANGES: Final = {
     "amq.rabbitmq.trace": "topic",
     "amq.topic": "topic",
 }
+_FEW_BINDINGS: Final = 100  # so many are removed in one piece
 
 
 class VirtualHost:
@@ -59,12 +64,13 @@ class VirtualHost:
         self.default_queue_type = DEFAULT_TYPE
         self.limits: dict[str, int] = {}
         self.queues: dict[str, Queue] = {}
-        self.policies: dict[str, Policy] = {}
         self.sessions: dict[Session, None] = {}
         self.client_ids: dict[str, Session] = {}  # of one-call subscriptions
         self.routing = Routing(name, broker, broker.other_nodes)
         self.exchanges = self.routing.exchanges
         self.counters = self.routing.counters
+        self.policy_updates = PolicyUpdates(broker, self.exchanges, self.queues)
+        self.policies: dict[str, Policy] = self.policy_updates.table.by_name
         self.queue_context = QueueContext(broker, DeadLetterRouter(self.routing), self.delete_queue)
         for exchange, kind in BUILT_IN_EXCHANGES.items():
             internal = exchange == "amq.rabbitmq.trace"
@@ -76,6 +82,19 @@ class VirtualHost:
     def save(self) -> None:
         stored = encode_vhost(self.description, self.tags, self.default_queue_type, self.limits)
         self.catalog.define(vhost_key(self.name), stored)
+        self.broker.version += 1
+
+    def rely_on(self, kind: str, name: str) -> None:
+        """The change in hand depends on whether that queue or exchange exists."""
+        self.catalog.rely_on(kind, self.name, name)
+
+    def has(self, thing: Destination) -> bool:
+        """Whether that very queue or exchange still exists."""
+        return self.queues.get(thing.name) is thing or self.exchanges.get(thing.name) is thing
+
+    def _note_stored(self, thing: Destination) -> None:
+        if thing.durable:
+            self.catalog.note_stored(thing.kind, self.name, thing.name)
 
     def exchange(self, name: str) -> Exchange:
         return self.routing.exchange(name)
@@ -89,34 +108,48 @@ class VirtualHost:
     def add_exchange(self, definition: ExchangeDefinition, waiting: int | None = None) -> None:
         """`waiting` is the id of the stored backlog of its delayed messages."""
         self.catalog.claim()
-        exchange = self.exchanges[definition.name] = Exchange(definition)
+        policy = self.policy_updates.choose("exchanges", definition.name)
+        self.add_exchange_under(policy, Exchange(definition), waiting)
+
+    def add_exchange_under(
+        self, policy: Policy | None, exchange: Exchange, waiting: int | None = None
+    ) -> None:
+        definition = exchange.definition
+        self.exchanges[exchange.name] = exchange
         if definition.type == DELAYED:
             backlog = None if waiting is None else self.store.backlogs[waiting]
             exchange.delay = Delay(self.routing, exchange, backlog)
         self.broker.quota.count("exchange", exchange.name, definition.arguments, 1)
-        exchange.apply_policy(choose_policy(self.policies.values(), "exchanges", exchange.name))
+        exchange.apply_policy(policy)
         if exchange.name not in BUILT_IN_EXCHANGES:
             self.catalog.define(definition.key(), definition.encode(waiting), exchange.durable)
+            self._note_stored(exchange)
         self.broker.version += 1
 
-    def delete_exchange(self, first: Exchange) -> None:
-        self.catalog.claim()
-        doomed = [first]
-        while doomed:
-            exchange = doomed.pop()
-            if self.exchanges.pop(exchange.name, None) is not None:
-                for binding in list(exchange.bindings.values()):
-                    self._unlink(binding)
-                doomed.extend(self._unlink_inbound(exchange))
-                self.catalog.undefine(exchange.definition.key())
-                if isinstance(exchange.delay, Delay):
-                    exchange.delay.drop_messages()
-                self.broker.quota.count(
-                    "exchange", exchange.name, exchange.definition.arguments, -1
-                )
+    def delete_exchange(self, exchange: Exchange) -> None:
+        steps = self._deleting_exchange(exchange)
+        self._delete(exchange, len(exchange.bindings) + len(exchange.inbound), steps)
+
+    def _deleting_exchange(self, exchange: Exchange) -> Steps:
+        if self.has(exchange):
+            yield from self._unlinking(exchange, self._remove_exchange(exchange))
+
+    def _remove_exchange(self, exchange: Exchange) -> list[Binding]:
+        """Return its bindings, which are left to be unlinked."""
+        del self.exchanges[exchange.name]
+        self.catalog.undefine(exchange.definition.key(), exchange.durable)
+        self._note_stored(exchange)
+        if isinstance(exchange.delay, Delay):
+            exchange.delay.drop_messages()
+        self.broker.quota.count("exchange", exchange.name, exchange.definition.arguments, -1)
         self.broker.version += 1
+        return list(exchange.bindings.values()) + list(exchange.inbound)
 
     def add_queue(self, queue: Queue, owner: Session | None = None) -> None:
+        policy = self.policy_updates.choose(queue.type.policy_target, queue.name)
+        self.add_queue_under(policy, queue, owner)
+
+    def add_queue_under(self, policy: Policy | None, queue: Queue, owner: Session | None) -> None:
         self.queues[queue.name] = queue
         if owner is not None:
             queue.owner = owner
@@ -124,25 +157,45 @@ class VirtualHost:
         self.routing.addressable[queue.name.encode()] = queue
         self.broker.users.count_queue(queue.definition.creator, 1)
         self.broker.quota.count("queue", queue.name, queue.definition.arguments, 1)
-        queue.apply_policy(
-            choose_policy(self.policies.values(), queue.type.policy_target, queue.name)
-        )
+        queue.apply_policy(policy)
         queue.save()
+        self._note_stored(queue)
         self.broker.version += 1
 
     def delete_queue(self, queue: Queue) -> None:
-        self.catalog.claim()
+        self._delete(queue, len(queue.inbound), self.deleting_queue(queue))
+
+    def deleting_queue(self, queue: Queue) -> Steps:
         del self.queues[queue.name]
         del self.routing.addressable[queue.name.encode()]
         self.broker.users.count_queue(queue.definition.creator, -1)
         self.broker.quota.count("queue", queue.name, queue.definition.arguments, -1)
         if queue.owner is not None:
             del queue.owner.exclusive_queues[queue.name]
-        for exchange in self._unlink_inbound(queue):
-            self.delete_exchange(exchange)
-        self.catalog.undefine(queue.definition.key())
+        self.catalog.undefine(queue.definition.key(), queue.durable)
+        self._note_stored(queue)
         queue.on_deleted()
         self.broker.version += 1
+        yield from self._unlinking(queue, list(queue.inbound))
+
+    def _delete(self, thing: Destination, binding_count: int, steps: Steps) -> None:
+        self.catalog.claim()
+        if binding_count > _FEW_BINDINGS:
+            self.catalog.spread(steps, thing.durable)
+        else:
+            run_through(steps)
+
+    def _unlinking(self, deleted: Destination, bindings: list[Binding]) -> Steps:
+        if len(bindings) <= _FEW_BINDINGS:
+            self._unlink_all(bindings)
+            return
+        ended = Future()
+        token = self.catalog.reserve(deleted.kind, self.name, deleted.name, ended)
+        while bindings:
+            yield None
+            self._unlink_all([bindings.pop()])
+        self.catalog.release(token)
+        ended.resolve()
 
     def bind(self, binding: Binding) -> None:
         source = binding.source
@@ -164,15 +217,23 @@ class VirtualHost:
         binding = like.source.bindings.get(like.identity())
         if binding is not None:
             self.catalog.claim()
-            self._unlink(binding)
-            if self._is_unused(binding.source):
-                self.delete_exchange(binding.source)
+            self._unlink_all([binding])
+
+    def _unlink_all(self, bindings: list[Binding]) -> None:
+        """Those that are still there. Auto-delete exchanges go with their last binding."""
+        while bindings:
+            binding = bindings.pop()
+            if binding in binding.destination.inbound:
+                self._unlink(binding)
+                if self._is_unused(binding.source):
+                    bindings.extend(self._remove_exchange(binding.source))
 
     def _is_unused(self, exchange: Exchange) -> bool:
         return (
             exchange.definition.auto_delete
             and not exchange.bindings
             and not self.catalog.is_following
+            and self.has(exchange)
         )
 
     def _unlink(self, binding: Binding) -> None:
@@ -184,16 +245,12 @@ class VirtualHost:
         self.catalog.undefine(binding.storage_key(), binding.is_durable())
         self.broker.version += 1
 
-    def _unlink_inbound(self, destination: Destination) -> list[Exchange]:
-        """Return the auto-delete exchanges that lost their last binding."""
-        unused: list[Exchange] = []
-        for binding in list(destination.inbound):
-            self._unlink(binding)
-            if self._is_unused(binding.source):
-                unused.append(binding.source)
-        return unused
-
     def set_policy(self, policy: Policy) -> None:
+        """It comes into force in later turns; see `PolicyUpdates`."""
+        self.store_policy(policy)
+        self.policy_updates.put([policy])
+
+    def store_policy(self, policy: Policy) -> None:
         definition = {
             "pattern": policy.pattern,
             "definition": policy.definition,
@@ -201,34 +258,31 @@ class VirtualHost:
             "apply_to": policy.apply_to,
         }
         self.catalog.define(["policy", self.name, policy.name], definition)
-        self.policies[policy.name] = policy
-        self._apply_policies()
 
     def delete_policy(self, name: str) -> None:
-        del self.policies[name]
         self.catalog.undefine(["policy", self.name, name])
-        self._apply_policies()
+        self.policy_updates.remove(name)
 
-    def _apply_policies(self) -> None:
-        policies = list(self.policies.values())
-        for exchange in self.exchanges.values():
-            exchange.apply_policy(choose_policy(policies, "exchanges", exchange.name))
-        for queue in self.queues.values():
-            policy = choose_policy(policies, queue.type.policy_target, queue.name)
-            if policy != queue.policy:
-                queue.apply_policy(policy)
-        self.broker.version += 1
-
-    def delete_all(self) -> None:
-        for queue in list(self.queues.values()):
-            self.delete_queue(queue)
-        for exchange in list(self.exchanges.values()):
-            self.delete_exchange(exchange)
+    def deleting_all(self, reason: str) -> Steps:
+        """The broker has let go of it, so only the sessions that it has can still change it."""
+        for session in list(self.sessions):
+            session.evict(reason)
+            yield None
+        for name in list(self.queues):
+            if name in self.queues:
+                yield from self.deleting_queue(self.queues[name])
+            yield None
+        for name in list(self.exchanges):
+            if name in self.exchanges:
+                yield from self._deleting_exchange(self.exchanges[name])
+            yield None
         for client_id, session in list(self.client_ids.items()):
             session.release_client_id(client_id)
         for name in list(self.policies):
             self.delete_policy(name)
+            yield None
         self.catalog.undefine(vhost_key(self.name))
+        self.catalog.note_stored("vhost", self.name)
 
 
 def open_queue(

@@ -129,7 +129,7 @@ async def _handle(endpoint: Endpoint, call: Call) -> Response:
     elif endpoint.method == "GET":
         result = endpoint.handler(call)
     else:
-        result = await call.node.change(partial(endpoint.handler, call))
+        result = await call.change(partial(endpoint.handler, call))
     if result is None:
         return Response(status_code=204)
     if isinstance(result, Response):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import cast
 
 import trio
 from starlette.requests import Request
@@ -42,9 +43,7 @@ class Bodies:
             if timeout.cancelled_caught:
                 reason = f"the body took over {_TIMEOUT_S} s to arrive"
                 raise Refusal(408, "request_timeout", reason)
-            body = bytes(buffer)
-            buffer.clear()
-            yield body
+            yield cast(bytes, buffer)  # a copy of a large one would hold up the broker
         finally:
             self._held_bytes -= Counter({user: size_bytes})
 

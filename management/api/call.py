@@ -18,7 +18,9 @@ from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.errors import bad_request, not_authorised, not_found
 from amqp_server.management.api.rates import Rates
 from amqp_server.management.definitions.fields import Fields, parse_object
+from amqp_server.runtime.chores import Steps
 from amqp_server.server.node import Node
+from amqp_server.wire.errors import ExpectedError
 
 if TYPE_CHECKING:
     from amqp_server.cluster.cluster import Cluster
@@ -69,6 +71,28 @@ class Call:
     def body(self, **from_path: str) -> Fields:
         return Fields(parse_object(self.raw_body or b"{}").values | from_path)
 
+    async def change(self, action: Callable[[], Thing]) -> Thing:
+        """Call `action` within the catalog's `change`, and return its result once that is safe."""
+        if self.cluster:
+            return await self.node.change(action)
+
+        def attempt() -> Thing | ExpectedError:
+            try:
+                return action()
+            except ExpectedError as error:  # for this request, and not for a chore that retries
+                return error
+
+        change = self.node.now(partial(self.broker.catalog.change, attempt))
+        outcome: Thing | ExpectedError = await self.node.wait_for(change)
+        if isinstance(outcome, ExpectedError):
+            raise outcome
+        return outcome
+
+    async def in_steps(self, steps: Steps) -> Any:
+        """Run them as a chore, and return their result. Cancelling this doesn't stop them."""
+        run = partial(self.broker.scheduler.chores.run, steps, waits_for_disk=False)
+        return await self.node.wait_for(self.node.now(run))
+
     def may_see(self, vhost: str) -> bool:
         return vhost in self.user.permissions or Role.MONITOR.includes(self.user)
 
@@ -110,7 +134,7 @@ Handler = Callable[[Call], Any]
 class Endpoint:
     """A handler returns a `Response`, a value for JSON, or None for 204.
 
-    One that isn't async and doesn't answer GET runs inside `Node.change`. In a cluster, `at`
+    One that isn't async and doesn't answer GET runs inside `Call.change`. In a cluster, `at`
     finds the other node to run it on, if any.
     """
 

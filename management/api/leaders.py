@@ -1,5 +1,6 @@
 """Where a cluster's queues are. A queue's messages and figures are on the node that leads it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import trio
@@ -10,7 +11,7 @@ from amqp_server.broker.routing.delays import Delay
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.management.api.call import Call
 from amqp_server.management.api.errors import unavailable
-from amqp_server.management.api.responses import paced
+from amqp_server.management.api.pacing import total
 from amqp_server.management.definitions.fields import Json
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.server.node import Node
@@ -34,32 +35,36 @@ def queue_reference(queue: Queue) -> Json:
     return {"vhost": queue.vhost_name, "name": queue.name} | kind
 
 
-def _cluster_queues(call: Call) -> list[Queue]:
-    """Those of the virtual hosts that the user may see, with their delayed exchanges' queues."""
+async def _count(call: Call, is_counted: "Callable[[ClusterQueue], bool]") -> int:
+    """Among the queues of the virtual hosts that the user may see, and their delayed exchanges."""
     cluster, vhosts = call.cluster, set(call.vhosts())
-    queues = [] if cluster is None else cluster.roles.queues.values()
-    return [queue for queue in queues if queue.vhost in vhosts]
+    queues = [] if cluster is None else list(cluster.roles.queues.values())
+    return await total(queues, lambda queue: queue.vhost in vhosts and is_counted(queue))
 
 
-def count_without_quorum(call: Call) -> int:
+async def count_without_quorum(call: Call) -> int:
     """The quorum queues and delayed exchanges that can't confirm for lack of copies."""
-    return sum(cast("ClusterQueue", queue).lacks_quorum() for queue in _cluster_queues(call))
+    return await _count(call, lambda queue: queue.lacks_quorum())
 
 
 async def count_short_of_copies(call: Call) -> int:
     """How many of the queues that this node leads have fewer copies than they should."""
-    mirrored = (it for it in _cluster_queues(call) if it.policy or it.type.is_replicated)
-    led = list(filter(is_led_here, mirrored))
-    return sum(await paced(led, lambda it: copies_view(call.node, it).get("copies_missing", 0) > 0))
+
+    def is_short(queue: Queue) -> bool:
+        if not ((queue.policy or queue.type.is_replicated) and is_led_here(queue)):
+            return False
+        return bool(copies_view(call.node, queue).get("copies_missing"))
+
+    return await _count(call, is_short)
 
 
-def count_led(call: Call) -> int:
-    vhosts = call.broker.vhosts.values()
-    return sum(is_led_here(queue) for vhost in vhosts for queue in vhost.queues.values())
+async def count_led(call: Call) -> int:
+    vhosts = list(call.broker.vhosts.values())
+    return await total((it for vhost in vhosts for it in list(vhost.queues.values())), is_led_here)
 
 
-def count_down(call: Call) -> int:
-    return sum(queue.is_down() for queue in _cluster_queues(call))
+async def count_down(call: Call) -> int:
+    return await _count(call, lambda queue: queue.is_down())
 
 
 def is_led_here(queue: Queue) -> bool:

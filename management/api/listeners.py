@@ -88,6 +88,7 @@ class HttpListeners:
     async def _load(self) -> "HttpServer":
         async with self._loading:
             if self._server is None:
+                await trio.to_thread.run_sync(_import_whole, "regex")  # or a turn would load it
                 module = await trio.to_thread.run_sync(
                     _import_whole, "amqp_server.management.api.http_server"
                 )

@@ -17,14 +17,14 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.frontends.base import ClientChannel, ClientConnection
+from amqp_server.management.api.pacing import pacer
 from amqp_server.server.node import Node
 
 Totals = dict[str, int]
-Measured = VirtualHost | Queue | Exchange | ClientConnection | ClientChannel
+Measured = Queue | Exchange | ClientConnection | ClientChannel
 
 DEPTHS = ("messages", "messages_ready", "messages_unacknowledged")
 _INTERVAL_S = 2.5
-_THINGS_PER_TURN = 500
 _THINGS_PER_S = 2000
 
 
@@ -37,12 +37,16 @@ def _queue_totals(queue: Queue) -> Totals:
     return queue.counters.totals() | _depths(figures.ready, figures.unacked)
 
 
-def _vhost_totals(vhost: VirtualHost) -> Totals:
+async def _vhost_totals(vhost: VirtualHost) -> Totals:
     ready = unacked = 0
-    for queue in vhost.queues.values():
+    for queue in list(vhost.queues.values()):
         figures = queue.figures()
         ready += figures.ready
         unacked += figures.unacked
+        if pacer.is_due():
+            await pacer.pause()
+    if pacer.is_due():  # there may be very many virtual hosts without queues
+        await pacer.pause()
     return vhost.counters.totals() | _depths(ready, unacked)
 
 
@@ -62,7 +66,6 @@ class _Meter(NamedTuple):
 
 
 _METERS: dict[type, _Meter] = {
-    VirtualHost: _Meter(_vhost_totals, lambda _: object()),
     Queue: _Meter(_queue_totals, _queue_mark),
     Exchange: _Meter(
         lambda it: {"publish_in": it.publish_in, "publish_out": it.publish_out},
@@ -105,7 +108,6 @@ class Rates:
 
     def _things(self) -> Iterator[Measured]:
         for vhost in list(self.node.broker.vhosts.values()):
-            yield vhost
             # By name, so that a garbage collection during a sample frees the deleted ones.
             yield from filter(None, map(vhost.exchanges.get, list(vhost.exchanges)))
             yield from filter(None, map(vhost.queues.get, list(vhost.queues)))
@@ -115,8 +117,11 @@ class Rates:
 
     async def _sample(self) -> _Sample:
         sample, before = _Sample(trio.current_time(), {}), self._newer.readings
+        for vhost in list(self.node.broker.vhosts.values()):
+            sample.readings[vhost.counters] = None, tuple((await _vhost_totals(vhost)).values())
         count = 0
-        for count, thing in enumerate(self._things(), 1):
+        for thing in self._things():
+            count += 1
             meter = _meter_of(thing)
             mark = meter.mark(thing)
             if mark not in _UNUSED:
@@ -125,15 +130,21 @@ class Rates:
                 if reading is None or reading[0] != mark:
                     reading = mark, tuple(meter.totals(thing).values())
                 sample.readings[key] = reading
-            if count % _THINGS_PER_TURN == 0:
-                await trio.lowlevel.checkpoint()
+            if pacer.is_due():
+                await pacer.pause()
         self._count = count
         return sample
 
     def measure(self, thing: Measured) -> dict[str, tuple[int, float]]:
         """Each of its totals, with its rate."""
         meter = _meter_of(thing)
-        totals, reading = meter.totals(thing), self._older.readings.get(meter.key(thing))
+        return self._with_rates(meter.totals(thing), meter.key(thing))
+
+    async def measure_vhost(self, vhost: VirtualHost) -> dict[str, tuple[int, float]]:
+        return self._with_rates(await _vhost_totals(vhost), vhost.counters)
+
+    def _with_rates(self, totals: Totals, key: object) -> dict[str, tuple[int, float]]:
+        reading = self._older.readings.get(key)
         before = (0,) * len(totals) if reading is None else reading[1]
         elapsed_s = max(trio.current_time() - self._older.time_s, 1)
         return {

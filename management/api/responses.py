@@ -1,22 +1,22 @@
 """Build JSON responses. Lists are filtered, sorted, paged and cut to columns as in RabbitMQ.
 
-A long list is built in slices of a millisecond, and the broker runs between the slices. So an item
-may have been deleted by the time that it is described.
+A long list is built in slices of a millisecond, and is sent as it is built. The broker runs between
+the slices, so an item may have been deleted by the time that it is described.
 """
 
 import json
 import math
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
-import trio
 from starlette.responses import Response, StreamingResponse
 
 from amqp_server.broker.patterns.matching import Pattern
 from amqp_server.management.api.call import Call
 from amqp_server.management.api.errors import Refusal, bad_request
+from amqp_server.management.api.pacing import for_each, pacer, sorted_by, those
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import is_match
 
@@ -24,8 +24,7 @@ Thing = TypeVar("Thing")
 
 MAX_PAGE_SIZE = 500
 _MAX_COLUMNS = 100
-_SLICE_S = 0.001
-_PARTS_PER_CHUNK = 256
+_CHUNK_CHARACTERS = 64 * 1024
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -34,35 +33,61 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 
 
-def long_response(parts: list[str], media_type: str = "application/json") -> Response:
-    """A response made of `parts`. If they are many, they are streamed instead of joined."""
-    if len(parts) <= _PARTS_PER_CHUNK:
-        return Response("".join(parts), media_type=media_type)
+async def _next_chunk(parts: Iterator[str]) -> str:
+    """It is shorter than `_CHUNK_CHARACTERS` only at the end."""
+    chunk, size = [], 0
+    for part in parts:
+        chunk.append(part)
+        size += len(part)
+        if pacer.is_due():
+            await pacer.pause()
+        if size >= _CHUNK_CHARACTERS:
+            break
+    return "".join(chunk)
 
+
+def _streamed(parts: Iterator[str], media_type: str) -> Response:
     async def chunks() -> AsyncIterator[str]:
-        for at in range(0, len(parts), _PARTS_PER_CHUNK):
-            yield "".join(parts[at : at + _PARTS_PER_CHUNK])
+        while chunk := await _next_chunk(parts):
+            yield chunk
 
     return StreamingResponse(chunks(), media_type=media_type)
 
 
+def long_response(parts: list[str], media_type: str = "application/json") -> Response:
+    """A response made of `parts`. If they are long, they are streamed instead of joined."""
+    if sum(map(len, parts)) < _CHUNK_CHARACTERS:
+        return Response("".join(parts), media_type=media_type)
+    return _streamed(iter(parts), media_type)
+
+
+async def lazy_response(parts: Iterator[str], media_type: str = "application/json") -> Response:
+    """The same for parts that are made only as the client reads. Making them must not fail."""
+    first = await _next_chunk(parts)
+    if len(first) < _CHUNK_CHARACTERS:
+        return Response(first, media_type=media_type)
+    return _streamed(chain([first], parts), media_type)
+
+
 async def paced(things: Iterable[Thing], work: Callable[[Thing], Any]) -> list[Any]:
     """Apply `work` to each thing, and let the broker run after every millisecond of that."""
-    results = []
-    pause_at_s = time.perf_counter() + _SLICE_S
-    for thing in things:
-        results.append(work(thing))
-        if time.perf_counter() > pause_at_s:
-            await trio.lowlevel.checkpoint()
-            pause_at_s = time.perf_counter() + _SLICE_S
+    results: list[Any] = []
+    await for_each(things, lambda thing: results.append(work(thing)))
     return results
 
 
+def array_of(encoded: Iterable[str]) -> Iterator[str]:
+    """The pieces of a JSON array of values that are already encoded. An empty one is no value."""
+    yield "["
+    comma = ""
+    for value in encoded:
+        yield value and comma + value
+        comma = "," if value else comma
+    yield "]"
+
+
 def array_parts(encoded: list[str]) -> list[str]:
-    """The pieces of a JSON array of values that are already encoded."""
-    parts = [","] * (2 * len(encoded) - 1)
-    parts[::2] = encoded
-    return ["[", *parts, "]"]
+    return list(array_of(encoded))
 
 
 def _cut(value: Any, paths: list[list[str]]) -> Any:
@@ -101,11 +126,9 @@ async def _filter(call: Call, things: list[Thing], name_of: Callable[[Thing], st
         return things
     if call.query.flag("use_regex"):
         regex = Pattern(wanted, ignore_case=True)
-        found = await paced(things, lambda thing: is_match(regex, name_of(thing)))
-    else:
-        wanted = wanted.lower()
-        found = await paced(things, lambda thing: wanted in name_of(thing).lower())
-    return [thing for thing, is_found in zip(things, found, strict=True) if is_found]
+        return await those(things, lambda thing: is_match(regex, name_of(thing)))
+    wanted = wanted.lower()
+    return await those(things, lambda thing: wanted in name_of(thing).lower())
 
 
 def _page(call: Call, total: int, count: int) -> tuple[slice, Json | None]:
@@ -147,7 +170,7 @@ async def listing(
         far = {} if elsewhere is None else await elsewhere(some, columns)
         return (lambda thing: far[thing] if thing in far else describe(thing)) if far else describe
 
-    everything = list(things)
+    everything = await paced(things, lambda thing: thing)
     chosen = await _filter(call, everything, name_of)
     wanted, envelope = _page(call, len(everything), len(chosen))
     cut, order = choose_columns(call), call.query.text("sort", "")
@@ -155,14 +178,16 @@ async def listing(
         row = describe if order == "name" else await describer(chosen, [order])
         key = name_of if order == "name" else lambda thing: _sort_key(row(thing), order)
         keys = await paced(chosen, key)
-        chosen = [chosen[at] for at in sorted(range(len(keys)), key=keys.__getitem__)]
+        places = await sorted_by(await paced(range(len(keys)), int), keys.__getitem__)
+        chosen = await paced(places, chosen.__getitem__)
     if call.query.flag("sort_reverse"):
         chosen.reverse()
-    row = await describer(chosen[wanted], call.query.words("columns"))
-    parts = array_parts(await paced(chosen[wanted], lambda thing: encode(cut(row(thing)))))
+    chosen = chosen if envelope is None else chosen[wanted]
+    row = await describer(chosen, call.query.words("columns"))
+    parts = array_of(encode(cut(row(thing))) for thing in chosen)
     if envelope is not None:
-        parts = [encode(envelope)[:-1], ',"items":', *parts, "}"]
-    return long_response(parts)
+        parts = chain([encode(envelope)[:-1], ',"items":'], parts, ["}"])
+    return await lazy_response(parts)
 
 
 async def list_rows(call: Call, rows: Sequence[Json], name_key: str = "name") -> Response:

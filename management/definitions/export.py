@@ -1,6 +1,8 @@
 """Single definitions in RabbitMQ's JSON, and the export that is made of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import TypeVar
 
 from amqp_server import __version__
 from amqp_server.broker.auth.users import User
@@ -10,6 +12,8 @@ from amqp_server.broker.routing.destination import Binding
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from amqp_server.management.definitions.fields import Json, plain
+
+Thing = TypeVar("Thing")
 
 # Tools choose paths and fields by this, and RabbitMQ reads password hashes by it.
 RABBITMQ_VERSION = "4.2.5"
@@ -127,36 +131,57 @@ def _is_portable(queue: Queue) -> bool:
     return queue.owner is None and not queue.name.startswith("amq.")
 
 
-def _exported_queue(queue: Queue) -> Json:
+def _exported_queue(queue: Queue) -> Json | None:
+    if not _is_portable(queue):
+        return None
     terms = queue.definition.terms
     return queue_json(queue) | ({} if terms is None else {"subscription": terms._asdict()})
 
 
-def export(broker: Broker, only: VirtualHost | None) -> dict[str, Iterable[Json]]:
-    """The sections of an export. Which things they hold is settled now; the JSON is made lazily."""
+def _exported_bindings(exchanges: list[Exchange], queues: list[Queue]) -> Iterator[Json | None]:
+    """Those between these ends. Other exchanges are newer than the export, or being deleted."""
+    sources = set(exchanges)
+    for destination in chain(exchanges, queues):
+        yield None
+        if not isinstance(destination, Queue) or _is_portable(destination):
+            for binding in list(destination.inbound):
+                yield binding_json(binding) if binding.source in sources else None
+
+
+def _rows(describe: Callable[[list[Thing]], list[Json]], things: list[Thing]) -> Iterator[Json]:
+    for thing in things:
+        yield from describe([thing])
+
+
+def export(broker: Broker, only: VirtualHost | None) -> dict[str, Iterable[Json | None]]:
+    """The sections of an export, made lazily. A None is no item, but a chance to pause.
+
+    Which users, virtual hosts, queues and exchanges they hold is settled now.
+    """
     vhosts = list(broker.vhosts.values()) if only is None else [only]
-    queues = [each for vhost in vhosts for each in vhost.queues.values() if _is_portable(each)]
-    exchanges = [each for vhost in vhosts for each in vhost.exchanges.values()]
-    bindings = [binding for each in (*exchanges, *queues) for binding in each.inbound]
-    sections: dict[str, Iterable[Json]] = {
+    queues = list(chain.from_iterable(vhost.queues.values() for vhost in vhosts))
+    exchanges = list(chain.from_iterable(vhost.exchanges.values() for vhost in vhosts))
+    sections: dict[str, Iterable[Json | None]] = {
         "parameters": parameters_json(vhosts),
-        "policies": policies_json(vhosts),
+        "policies": _rows(policies_json, vhosts),
         "queues": map(_exported_queue, queues),
         "exchanges": (exchange_json(e) for e in exchanges if e.name not in BUILT_IN_EXCHANGES),
-        "bindings": map(binding_json, bindings),
+        "bindings": _exported_bindings(exchanges, queues),
     }
     if only is not None:
         return {name: map(_without_vhost, items) for name, items in sections.items()}
-    users = broker.users.by_name.values()
+    users, names = list(broker.users.by_name.values()), set(broker.vhosts)
     return {
-        "users": [_exported_user(user) for user in users],
-        "vhosts": [vhost_json(vhost) for vhost in vhosts],
-        "permissions": permissions_json(users),
-        "topic_permissions": topic_permissions_json(users),
+        "users": map(_exported_user, users),
+        "vhosts": map(vhost_json, vhosts),
+        "permissions": (it for it in _rows(permissions_json, users) if it["vhost"] in names),
+        "topic_permissions": (
+            it for it in _rows(topic_permissions_json, users) if it["vhost"] in names
+        ),
         "global_parameters": [],
         **sections,
     }
 
 
-def _without_vhost(item: Json) -> Json:
-    return {key: value for key, value in item.items() if key != "vhost"}
+def _without_vhost(item: Json | None) -> Json | None:
+    return item and {key: value for key, value in item.items() if key != "vhost"}

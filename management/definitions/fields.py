@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -20,17 +22,31 @@ _KINDS = {
 }
 
 
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+def encode_storable(value: object) -> bytes:
+    """Raises `ValueError` unless all of the value can be stored."""
+    return _encode(value).encode()
+
+
 def parse_object(data: bytes) -> "Fields":
-    try:
+    with refusing_bad_json():
         document = json.loads(data)
-        json.dumps(document, ensure_ascii=False, allow_nan=False).encode()  # all can be stored
+        encode_storable(document)
+    return Fields(document)
+
+
+@contextmanager
+def refusing_bad_json() -> Iterator[None]:
+    try:
+        yield
     except json.JSONDecodeError as error:
         raise precondition_failed(f"not valid JSON: {error}") from None
     except (ValueError, RecursionError):
         raise precondition_failed(
             "not valid JSON: it has invalid Unicode, an impossible number, or too many levels"
         ) from None
-    return Fields(document)
 
 
 def plain(value: object) -> Any:

@@ -1,26 +1,37 @@
 """Import definitions, all or nothing.
 
 A `Plan` checks each item against the broker and the items before it, and changes nothing. Its
-steps can't fail, provided that they are applied before anything else changes the broker.
+steps can't fail, provided that nobody else makes the queues and exchanges that it is to make,
+changes a policy or deletes a virtual host. A step for something that has gone since does nothing.
+
+Clients may be served between the steps. So a new exchange shows only once it has its bindings,
+and permissions and policies come into force last.
 """
 
-from collections import Counter
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from amqp_server.broker import declaring, topology
-from amqp_server.broker.auth.passwords import PasswordHash
 from amqp_server.broker.auth.users import FULL_ACCESS, USER_LIMITS, VHOST_LIMITS, User, is_at_limit
 from amqp_server.broker.broker import Broker
+from amqp_server.broker.catalog import Postponed, run_through
 from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, Terms
-from amqp_server.broker.routing.exchange import make_router
-from amqp_server.broker.session import Session
+from amqp_server.broker.policies import Policy, PolicyTable
+from amqp_server.broker.queues.queue import Queue
+from amqp_server.broker.queues.types import QUEUE_TYPES
+from amqp_server.broker.routing.destination import Binding
+from amqp_server.broker.routing.exchange import Exchange, make_router
+from amqp_server.broker.session import locked
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from amqp_server.exchanges.base import RoutingError, Rule
 from amqp_server.management.definitions import parse
+from amqp_server.management.definitions.document import item_of
 from amqp_server.management.definitions.fields import Fields
-from amqp_server.wire.errors import AmqpError, precondition_failed
+from amqp_server.runtime.chores import Steps
+from amqp_server.runtime.future import Future
+from amqp_server.wire.errors import AmqpError, ChannelError, not_found, precondition_failed
 from amqp_server.wire.tables import NO_ARGUMENTS, Table
 
 Step = Callable[[], object]
@@ -57,46 +68,96 @@ def _label(kind: str, item: object) -> str:
     return " ".join([kind, *parts])
 
 
-class Plan:
-    """The steps of one import. With `only`, every item goes into that virtual host."""
+class _Host:
+    """A virtual host as it will be after the steps so far."""
 
-    def __init__(self, broker: Broker, document: Fields, only: VirtualHost | None = None) -> None:
-        self.problems: list[str] = []  # items that can't be honoured
+    def __init__(self, current: VirtualHost | None) -> None:
+        self.default_queue_type = "" if current is None else current.default_queue_type
+        self.limits = {} if current is None else current.limits
+        self.policies = PolicyTable() if current is None else current.policy_updates.table.copy()
+        self.new_policies: list[Policy] = []
+        self.new_queues: set[str] = set()
+        self.new_exchanges: dict[str, ExchangeDefinition] = {}
+        self.hidden: dict[str, Exchange] = {}  # made, but still without some of their bindings
+
+
+class Plan:
+    """The steps of one import. With `only`, every item goes into that virtual host.
+
+    With `ended`, it reserves the names of what it is to make, for `releasing` to give back.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        document: Fields,
+        only: VirtualHost | None = None,
+        ended: Future | None = None,
+    ) -> None:
+        require_definitions(document)
+        if only is not None and broker.vhosts.get(only.name) is not only:
+            raise not_found(f"no vhost '{only.name}'")
+        self.problems: list[str] = [  # items that can't be honoured
+            f"section '{name}': it is unknown"
+            for name, items in document.values.items()
+            if name not in _SECTIONS and isinstance(items, list) and items
+        ]
         self.notes: list[str] = []  # items that needn't be
+        self.steps: deque[Step] = deque()
+        self._last_steps: deque[Step] = deque()  # once the new exchanges show
         self._broker = broker
         self._only = only
-        self.steps: list[Step] = []
-        # The broker as it will be after the steps so far
-        self._users = set(broker.users.by_name)
-        self._default_types = {name: v.default_queue_type for name, v in broker.vhosts.items()}
-        self._limits = {name: vhost.limits for name, vhost in broker.vhosts.items()}
-        self._queue_counts = Counter({name: len(v.queues) for name, v in broker.vhosts.items()})
-        self._new_queues: set[tuple[str, str]] = set()
-        self._new_exchanges: dict[tuple[str, str], ExchangeDefinition] = {}
-        self._read(document)
+        self._sections = {name: document.items(name) for name in _SECTIONS}
+        self._ended = ended
+        self._reserved: list[int] = []
+        self._new_users: set[str] = set()
+        self._hosts: dict[str, _Host] = {}
 
-    def apply(self) -> None:
-        """Run the steps. Items with problems, and those that depend on them, are left out."""
-        with self._broker.quota.waived():
-            for step in self.steps:
-                step()
-
-    def _read(self, document: Fields) -> None:
-        require_definitions(document)
-        for name, items in document.values.items():
-            if name not in _SECTIONS and isinstance(items, list) and items:
-                self.problems.append(f"section '{name}': it is unknown")
+    def reading(self) -> Steps:
         for name, (kind, read) in _SECTIONS.items():
             if self._only is None or name not in _BROKER_WIDE:
-                for item in document.items(name):
-                    self._add(kind, partial(read, self), item)
-            elif document.items(name):
+                for item in self._sections[name]:
+                    yield from self._adding(kind, read, item)
+            elif self._sections[name]:
                 self.notes.append(f"section '{name}': it is no part of one virtual host")
 
-    def _add(self, kind: str, read: Callable[[Fields], Step | None], item: object) -> None:
+    def applying(self) -> Steps:
+        """Items with problems, and those that depend on them, are left out."""
+        yield from _taking(self.steps)
+        hosts = [(self._broker.vhosts[name], host) for name, host in self._hosts.items()]
+        for vhost, host in hosts:
+            vhost.exchanges.update(host.hidden)
+            host.hidden = {}
+        self._broker.version += 1
+        yield from _taking(self._last_steps)
+        for vhost, host in hosts:
+            vhost.policy_updates.put(host.new_policies)
+            yield None
+
+    def apply(self) -> None:
+        """In one piece, after which its policies are in force."""
+        run_through(self.applying())
+        for vhost in self._broker.vhosts.values():
+            vhost.policy_updates.finish()
+
+    def releasing(self) -> Steps:
+        """Give back its names, and free any steps that weren't taken."""
+        while self._reserved:
+            self._broker.catalog.release(self._reserved.pop())
+            yield None
+        for steps in self.steps, self._last_steps:
+            while steps:
+                steps.pop()
+                yield None
+
+    def _adding(self, kind: str, read: "_Reader", item: object) -> Steps:
+        yield None
         try:
-            if step := read(Fields(item)):
-                self.steps.append(step)
+            item = item_of(item)
+            yield from read(self, Fields(item)) or ()
+        except Postponed as postponed:  # something of that name is being deleted
+            yield postponed.until
+            yield from self._adding(kind, read, item)
         except AmqpError as error:
             self.problems.append(f"{_label(kind, item)}: {error.detail}")
         except RoutingError as error:
@@ -104,53 +165,71 @@ class Plan:
         except _Needless as reason:
             self.notes.append(f"{_label(kind, item)}: {reason}")
 
+    def _reserve(self, kind: str, vhost: str, name: str) -> None:
+        if self._ended is not None:
+            catalog = self._broker.catalog
+            catalog.rely_on(kind, vhost, name)
+            self._reserved.append(catalog.reserve(kind, vhost, name, self._ended))
+
+    def _host(self, name: str) -> _Host:
+        if name not in self._hosts:
+            self._hosts[name] = _Host(self._broker.vhosts.get(name))
+        return self._hosts[name]
+
     def _vhost_of(self, item: Fields) -> str:
         if self._only is not None:
             return self._only.name
-        if item.text("vhost") not in self._default_types:
+        name = item.text("vhost")
+        if name not in self._hosts and name not in self._broker.vhosts:
             raise precondition_failed("there is no such virtual host")
-        return item.text("vhost")
+        return name
 
     def _user_of(self, item: Fields) -> str:
-        if item.text("user") not in self._users:
+        name = item.text("user")
+        if name not in self._new_users and name not in self._broker.users.by_name:
             raise precondition_failed("there is no such user")
-        return item.text("user")
+        return name
 
-    def _session(self, vhost: str) -> Session:
-        importer = User("", PasswordHash(), [], permissions={vhost: FULL_ACCESS})
-        return Session(self._broker.vhosts[vhost], importer, "an import")
+    def _for_user(self, name: str, change: Callable[[User], None]) -> Step:
+        by_name = self._broker.users.by_name
+        return lambda: change(by_name[name]) if name in by_name else None
 
-    def _vhost(self, item: Fields) -> Step:
-        settings = parse.read_vhost(item, self._broker)
-        self._default_types[settings.name] = settings.default_queue_type
-        return partial(settings.apply, self._broker)
+    def _vhost(self, item: Fields) -> None:
+        broker = self._broker
+        settings = parse.read_vhost(item, broker)
+        broker.catalog.rely_on("vhost", settings.name)
+        self._host(settings.name).default_queue_type = settings.default_queue_type
+        self.steps.append(lambda: parse.read_vhost(item, broker).apply(broker))
 
-    def _user(self, item: Fields) -> Step:
+    def _user(self, item: Fields) -> None:
         if "password" in item:
             raise precondition_failed("'password' must be text, and have no 'password_hash' too")
         name, tags, users = item.name(), item.words("tags"), self._broker.users
-        password = parse.read_password(item, self._broker)
+        parse.read_password(item, self._broker)
         limits = parse.read_limits(
             item.mapping("limits") | item.mapping("more_limits"), USER_LIMITS
         )
-        self._users.add(name)
+        self._new_users.add(name)
 
         def put() -> None:
-            user = users.put(name, password, tags)
-            user.limits = user.limits | limits
-            users.save(user)
+            if "password_hash" in item or name in users.by_name:
+                user = users.put(name, parse.read_password(item, self._broker), tags)
+                user.limits = user.limits | limits
+                users.save(user)
 
-        return put
+        self.steps.append(put)
 
-    def _permissions(self, item: Fields) -> Step:
-        users, user, vhost = self._broker.users, self._user_of(item), self._vhost_of(item)
-        patterns = parse.read_patterns(item, *FULL_ACCESS)
-        return lambda: users.set_permissions(users.by_name[user], vhost, patterns)
+    def _permissions(self, item: Fields) -> None:
+        users, name, vhost = self._broker.users, self._user_of(item), self._vhost_of(item)
+        grant = partial(
+            users.set_permissions, vhost=vhost, patterns=parse.read_patterns(item, *FULL_ACCESS)
+        )
+        self._last_steps.append(self._for_user(name, grant))
 
-    def _topic_permissions(self, item: Fields) -> Step:
-        users, user, vhost = self._broker.users, self._user_of(item), self._vhost_of(item)
-        exchange, patterns = item.short("exchange"), parse.read_patterns(item, "write", "read")
-        return lambda: users.set_topic_permissions(users.by_name[user], vhost, exchange, patterns)
+    def _topic_permissions(self, item: Fields) -> None:
+        users, name, vhost = self._broker.users, self._user_of(item), self._vhost_of(item)
+        topics = vhost, item.short("exchange"), parse.read_patterns(item, "write", "read")
+        self.steps.append(self._for_user(name, lambda it: users.set_topic_permissions(it, *topics)))
 
     def _global_parameter(self, item: Fields) -> None:
         if item.name() in _RABBITMQ_BOOKKEEPING or not item.values.get("value"):
@@ -159,104 +238,142 @@ class Plan:
             raise _Needless("it describes the cluster that was exported")
         raise precondition_failed("global parameters are not supported")
 
-    def _parameter(self, item: Fields) -> Step:
+    def _parameter(self, item: Fields) -> None:
         if item.text("component") != "vhost-limits":
             raise precondition_failed(f"'{item.text('component')}' is not supported")
         name = self._vhost_of(item)
-        limits = self._limits[name] = parse.read_limits(item.mapping("value"), VHOST_LIMITS)
+        limits = self._host(name).limits = parse.read_limits(item.mapping("value"), VHOST_LIMITS)
 
         def put() -> None:
             self._broker.vhosts[name].limits = limits
             self._broker.vhosts[name].save()
 
-        return put
+        self.steps.append(put)
 
-    def _policy(self, item: Fields) -> Step:
-        vhost = self._vhost_of(item)
-        policy = parse.read_policy(item, self._broker.vhosts.get(vhost))
-        return lambda: self._broker.vhosts[vhost].set_policy(policy)
+    def _policy(self, item: Fields) -> Steps:
+        vhosts, vhost, policy = self._broker.vhosts, self._vhost_of(item), parse.read_policy(item)
+        if vhost in vhosts:
+            yield from parse.trying_pattern(policy, vhosts[vhost])
+        self._host(vhost).policies.put(policy)
+        self._host(vhost).new_policies.append(policy)
+        self.steps.append(lambda: vhosts[vhost].store_policy(policy))
 
-    def _exchange(self, item: Fields) -> Step | None:
+    def _exchange(self, item: Fields) -> Steps:
         vhost, name = self._vhost_of(item), topology.clean_name(item.short("name"))
         if name in BUILT_IN_EXCHANGES:
-            return None
+            return
         if name.startswith("amq."):
             raise _Needless("it is one of RabbitMQ's own")
-        parts = parse.read_exchange(item, durable_by_default=True)
-        new = ExchangeDefinition(vhost, name, *parts)
+        new = ExchangeDefinition(vhost, name, *parse.read_exchange(item, durable_by_default=True))
         make_router(new.type, new.arguments)
         if current := self._existing_exchange(vhost, name):
             declaring.check_same_exchange(new, current)
-            return None
-        if (vhost, name) in self._new_exchanges:
+            return
+        host = self._host(vhost)
+        if name in host.new_exchanges:
             raise precondition_failed("it is defined twice")
-        self._new_exchanges[vhost, name] = new
-        return lambda: topology.declare_exchange(self._session(vhost), name, *parts)
+        self._reserve("exchange", vhost, name)
+        host.new_exchanges[name] = new
+        policy = yield from host.policies.choosing("exchanges", name)
+        self.steps.append(partial(self._add_exchange, new, policy))
+
+    def _add_exchange(self, new: ExchangeDefinition, policy: Policy | None) -> None:
+        vhost = self._broker.vhosts[new.vhost]
+        vhost.add_exchange_under(policy, Exchange(new))
+        self._hosts[new.vhost].hidden[new.name] = vhost.exchanges.pop(new.name)
 
     def _existing_exchange(self, vhost: str, name: str) -> ExchangeDefinition | None:
-        host = self._broker.vhosts.get(vhost)
-        return host.exchanges[name].definition if host and name in host.exchanges else None
+        current = self._broker.vhosts.get(vhost)
+        return current.exchanges[name].definition if current and name in current.exchanges else None
 
-    def _queue(self, item: Fields) -> Step | None:
+    def _queue(self, item: Fields) -> Steps:
         vhost, name = self._vhost_of(item), _queue_name(item, "name")
-        durable, auto_delete, arguments = parse.read_queue(item, durable_by_default=True)
-        shape = self._default_types[vhost], durable, auto_delete, arguments
+        host = self._host(vhost)
+        shape = host.default_queue_type, *parse.read_queue(item, durable_by_default=True)
         new = declaring.with_final_type(QueueDefinition(vhost, name, *shape))
-        if self._has_queue(vhost, name):
-            current = self._session(vhost).queue(name, "configure")
+        if current := self._existing_queue(vhost, name):
             declaring.check_same_queue(new, current.definition)
-            return None
+            return
         declaring.check_new_queue(new, False)
-        terms = _read_terms(item)
-        self._reserve_queue(vhost, name)
-
-        def declare() -> None:
-            session = self._session(vhost)
-            queue = topology.declare_queue(session, name, durable, False, auto_delete, arguments)
-            if terms is not None:
-                queue.set_terms(terms)
-                queue.save()
-
-        return declare
-
-    def _has_queue(self, vhost: str, name: str) -> bool:
-        return vhost in self._broker.vhosts and name in self._broker.vhosts[vhost].queues
-
-    def _reserve_queue(self, vhost: str, name: str) -> None:
-        if (vhost, name) in self._new_queues:
+        new = new._replace(terms=_read_terms(item))
+        if name in host.new_queues:
             raise precondition_failed("it is defined twice")
-        if is_at_limit(self._limits.get(vhost, {}), "max-queues", self._queue_counts[vhost]):
+        count = len(self._broker.vhosts[vhost].queues) if vhost in self._broker.vhosts else 0
+        if is_at_limit(host.limits, "max-queues", count + len(host.new_queues)):
             raise precondition_failed("the virtual host's queue limit is reached")
-        self._queue_counts[vhost] += 1
-        self._new_queues.add((vhost, name))
+        self._reserve("queue", vhost, name)
+        host.new_queues.add(name)
+        policy = yield from host.policies.choosing(QUEUE_TYPES[new.type].policy_target, name)
+        self.steps.append(partial(self._add_queue, new, policy))
+
+    def _add_queue(self, new: QueueDefinition, policy: Policy | None) -> None:
+        vhost = self._broker.vhosts[new.vhost]
+        vhost.add_queue_under(policy, self._broker.make_queue(vhost, new), None)
+
+    def _existing_queue(self, vhost: str, name: str) -> Queue | None:
+        """Raises `ChannelError` for an exclusive one."""
+        current = self._broker.vhosts.get(vhost)
+        queue = None if current is None else current.queues.get(name)
+        if queue is not None and queue.owner is not None:
+            raise locked(queue)
+        return queue
 
     def _planned_exchange(self, vhost: str, name: str) -> tuple[str, Table]:
         """The type and arguments of an exchange that exists, or will after the steps so far."""
         topology.refuse_default_exchange(name)
-        if found := self._existing_exchange(vhost, name) or self._new_exchanges.get((vhost, name)):
+        found = self._existing_exchange(vhost, name) or self._host(vhost).new_exchanges.get(name)
+        if found:
             return found.type, found.arguments
         if name not in BUILT_IN_EXCHANGES:
             raise precondition_failed(f"there is no exchange '{name}'")
         return BUILT_IN_EXCHANGES[name], NO_ARGUMENTS
 
-    def _binding(self, item: Fields) -> Step:
+    def _binding(self, item: Fields) -> None:
         vhost, source = self._vhost_of(item), topology.clean_name(item.short("source"))
         kind = item.choice("destination_type", "queue", "exchange")
         key, arguments = item.short("routing_key", ""), item.table()
-        name = topology.clean_name(item.name("destination"))
+        name, host = topology.clean_name(item.name("destination")), self._host(vhost)
         if kind == "exchange":
             self._planned_exchange(vhost, name)
-        elif self._has_queue(vhost, _queue_name(item, "destination")):
-            self._session(vhost).queue(name, "write")
-        elif (vhost, name) not in self._new_queues:
+        elif not (
+            self._existing_queue(vhost, _queue_name(item, "destination")) or name in host.new_queues
+        ):
             raise precondition_failed(f"there is no queue '{name}'")
         trial = make_router(*self._planned_exchange(vhost, source))
         trial.bind(Rule(key.encode(), arguments.values, None, name))
-        return lambda: topology.bind(self._session(vhost), source, kind, name, key, arguments)
+        steps = self.steps if source in host.new_exchanges else self._last_steps
+        steps.append(partial(self._bind, vhost, source, kind, name, key, arguments))
 
+    def _bind(self, place: str, source: str, kind: str, name: str, key: str, table: Table) -> None:
+        """Unless an end has been deleted, or replaced by one that the binding doesn't fit."""
+        vhost, hidden = self._broker.vhosts[place], self._hosts[place].hidden
+
+        def exchange(name: str) -> Exchange:
+            return hidden.get(name) or vhost.exchange(name)
+
+        with suppress(ChannelError):
+            destination = self._existing_queue(place, name) if kind == "queue" else exchange(name)
+            if destination is not None:
+                vhost.bind(Binding(exchange(source), destination, key, table))
+
+
+def plan_at_once(broker: Broker, document: Fields, only: VirtualHost | None = None) -> Plan:
+    """Make a plan in one piece, and apply it before anything else changes the broker."""
+    plan = Plan(broker, document, only)
+    run_through(plan.reading())
+    return plan
+
+
+def _taking(steps: deque[Step]) -> Steps:
+    while steps:
+        steps.popleft()()
+        yield None
+
+
+_Reader = Callable[[Plan, Fields], Steps | None]
 
 # The sections in the order of their import, each with what an item is called and how it is read.
-_SECTIONS: dict[str, tuple[str, Callable[[Plan, Fields], Step | None]]] = {
+_SECTIONS: dict[str, tuple[str, _Reader]] = {
     "vhosts": ("vhost", Plan._vhost),
     "users": ("user", Plan._user),
     "permissions": ("permissions", Plan._permissions),

@@ -1,7 +1,6 @@
 """Parse and check single definitions, from a PUT or an import. Nothing is changed here."""
 
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from amqp_server.broker.auth.passwords import SHA256, PasswordHash, hash_password
@@ -12,10 +11,11 @@ from amqp_server.broker.policies import Policy
 from amqp_server.broker.queues.types import DEFAULT_TYPE, QUEUE_TYPES
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.definitions.fields import Fields
+from amqp_server.runtime.chores import Steps
 from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.tables import Table
 
-_MATCHING_LIMIT_S = 0.25
+_NAMES_PER_STEP = 1000
 
 
 class VhostSettings(NamedTuple):
@@ -82,13 +82,18 @@ def read_patterns(item: Fields, *rights: str) -> Patterns:
     return {right: item.text(right) for right in rights}
 
 
-def _try_pattern(regex: Pattern, names: Iterable[str]) -> None:
-    deadline_s = time.thread_time() + _MATCHING_LIMIT_S
-    for name in names:
-        deadline_s += 0.00002  # the limit grows with the number of names
-        is_match(regex, name)
-        if time.thread_time() > deadline_s:
-            raise too_slow(regex.text)
+def trying_pattern(policy: Policy, vhost: VirtualHost) -> Steps:
+    """Refuse a policy whose pattern takes too long on a name that is in use."""
+    text = policy.regex.required_text
+    for things in vhost.queues, vhost.exchanges:
+        names = list(things)
+        while names:
+            for name in [each for each in names[-_NAMES_PER_STEP:] if text in each]:
+                if policy.regex.search(name) is None:
+                    raise too_slow(policy.pattern)
+                yield None
+            del names[-_NAMES_PER_STEP:]
+            yield None
 
 
 def is_match(regex: Pattern, name: str) -> bool:
@@ -98,13 +103,12 @@ def is_match(regex: Pattern, name: str) -> bool:
     return found
 
 
-def read_policy(item: Fields, vhost: VirtualHost | None) -> Policy:
-    regex = Pattern(item.text("pattern"))
-    if vhost is not None:
-        _try_pattern(regex, [*vhost.queues, *vhost.exchanges])
+def read_policy(item: Fields) -> Policy:
+    if problem := problem_with(item.text("pattern")):
+        raise precondition_failed(problem)
     return Policy(
         item.name(),
-        regex.text,
+        item.text("pattern"),
         item.table("definition").values,
         item.number("priority", 0),
         item.text("apply-to", "all"),

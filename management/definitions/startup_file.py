@@ -27,7 +27,7 @@ def _plan_first(broker: Broker, document: Fields) -> import_plan.Plan:
         first["users"] = [{"name": GUEST, "password_hash": password_hash, "tags": "administrator"}]
         first["permissions"] = [{"user": GUEST, "vhost": "/", **FULL_ACCESS}]
     joined = {name: items + document.items(name) for name, items in first.items()}
-    plan = import_plan.Plan(broker, Fields(document.values | joined))
+    plan = import_plan.plan_at_once(broker, Fields(document.values | joined))
     plan.steps.append(lambda: broker.catalog.define(INITIALISED, None))
     return plan
 
@@ -38,7 +38,7 @@ def plan_file(broker: Broker, path: Path) -> import_plan.Plan:
         document = parse_object(path.read_bytes())
         import_plan.hash_plain_passwords(document)
         is_first = broker.users.is_left_to_import and not broker.users.by_name
-        plan = _plan_first(broker, document) if is_first else import_plan.Plan(broker, document)
+        plan = (_plan_first if is_first else import_plan.plan_at_once)(broker, document)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except AmqpError as error:

@@ -21,28 +21,34 @@ class Bench:
         self.broker = restore_broker(open_store(disk), 1_700_000_000_000)
         self._writer = JournalWriter(disk)
 
-    def settle(self):
-        """Run turns of a millisecond, with syncs, until nothing is left to do."""
+    def turn(self):
+        """Run a turn of a millisecond, with its sync. Say whether more may be left to do."""
         scheduler, journal = self.broker.scheduler, self.broker.store.journal
-        while True:
-            scheduler.now_ms += 1
-            scheduler.chores.renew()
-            scheduler.run_timers()
-            scheduler.chores.take_turn(0)
-            scheduler.run_jobs()
-            journal.hurry(journal.position())
-            batch = journal.next_batch()
-            if batch is not None:
-                self._writer.write(batch)
-                journal.mark_synced(batch.number)
-                scheduler.note_syncs()
-            elif scheduler.chores.is_idle():
-                return
+        scheduler.now_ms += 1
+        scheduler.chores.renew()
+        scheduler.run_timers()
+        scheduler.chores.take_turn(0)
+        scheduler.run_jobs()
+        journal.hurry(journal.position())
+        batch = journal.next_batch()
+        if batch is None:
+            return not scheduler.chores.is_idle()
+        self._writer.write(batch)
+        journal.mark_synced(batch.number)
+        scheduler.note_syncs()
+        return True
+
+    def settle(self):
+        while self.turn():
+            pass
+
+    def crashed(self):
+        return Bench(SimulatedDisk(self.disk.contents()))
 
     def restarted(self):
         self.settle()
         assert check_store(self.broker.store) + check_definitions(self.broker.store) == []
-        return Bench(SimulatedDisk(self.disk.contents()))
+        return self.crashed()
 
     def journal(self):
         return self.disk.contents()["journal-00000001"].rstrip(b"\0")

@@ -6,19 +6,21 @@ from fuzz.bench import Bench
 
 from amqp_server.management.definitions.export import export
 from amqp_server.management.definitions.fields import parse_object
-from amqp_server.management.definitions.import_plan import Plan
+from amqp_server.management.definitions.import_plan import plan_at_once
 from amqp_server.wire.errors import AmqpError
 
 
 def _exported(bench):
     sections = export(bench.broker, None).items()
-    return {name: sorted(json.dumps(i, sort_keys=True) for i in items) for name, items in sections}
+    return {
+        name: sorted(json.dumps(i, sort_keys=True) for i in items if i) for name, items in sections
+    }
 
 
 def check(data):
     bench = Bench()
     try:
-        plan = Plan(bench.broker, parse_object(data))
+        plan = plan_at_once(bench.broker, parse_object(data))
     except AmqpError:
         return
     plan.apply()

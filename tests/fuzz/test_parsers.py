@@ -13,7 +13,7 @@ from storage.simulation.disk import SimulatedDisk
 
 from amqp_server.frontends.base import CLOSING, OPEN
 from amqp_server.management.definitions.fields import parse_object
-from amqp_server.management.definitions.import_plan import Plan
+from amqp_server.management.definitions.import_plan import plan_at_once
 from amqp_server.persistence.journal_scan import JournalScan
 from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import not_allowed
@@ -88,7 +88,7 @@ def test_the_seeds_are_valid_so_that_mutations_start_from_deep_inside(caplog):
     for seed in frames.SEEDS[:-1]:
         frames.converse(Bench(), [frames.LOGIN, *frames.framed(seed)])
     assert [line for line in caplog.messages if "the input has ended" not in line] == []
-    assert Plan(Bench().broker, parse_object(definitions.SEEDS[0])).problems == []
+    assert plan_at_once(Bench().broker, parse_object(definitions.SEEDS[0])).problems == []
     assert len(Table(tables.SEEDS[1]).values) == 10
 
 

@@ -11,6 +11,7 @@ from amqp_server.broker.auth.caller import Caller
 from amqp_server.broker.auth.passwords import PasswordHash
 from amqp_server.broker.patterns.matching import problem_with
 from amqp_server.broker.services import Services
+from amqp_server.runtime.chores import Steps
 from amqp_server.wire.errors import precondition_failed
 
 log = logging.getLogger(__name__)
@@ -58,10 +59,10 @@ class Users:
     def delete(self, user: User) -> None:
         del self.by_name[user.name]
         user.permissions.clear()
-        for session in list(user.sessions):
-            session.evict(f"user '{user.name}' is deleted")
         self._services.catalog.undefine(["user", user.name])
         self._services.version += 1
+        if user.sessions:
+            self._services.catalog.spread(_evicting(user), False)
 
     def set_permissions(self, user: User, vhost: str, patterns: Patterns | None) -> None:
         """With None, the user loses the virtual host."""
@@ -78,10 +79,13 @@ class Users:
             del user.topic_permissions[vhost]
         self.save(user)
 
-    def forget_vhost(self, vhost: str) -> None:
-        for user in self.by_name.values():
-            user.topic_permissions.pop(vhost, None)
-            self.set_permissions(user, vhost, None)
+    def forgetting_vhost(self, vhost: str) -> Steps:
+        for name in list(self.by_name):
+            user = self.by_name.get(name)
+            if user and (vhost in user.permissions or vhost in user.topic_permissions):
+                user.topic_permissions.pop(vhost, None)
+                self.set_permissions(user, vhost, None)
+            yield None
 
     def count_queue(self, creator: str, change: int) -> None:
         self.queue_counts[creator] += change
@@ -104,6 +108,12 @@ class Users:
         user = self.by_name.setdefault(name, User(name, PasswordHash(), []))
         vars(user).update(definition, password=PasswordHash(*definition["password"]))
         _log_refused_patterns(user)
+
+
+def _evicting(user: User) -> Steps:
+    for session in list(user.sessions):
+        session.evict(f"user '{user.name}' is deleted")
+        yield None
 
 
 def _log_refused_patterns(user: User) -> None:

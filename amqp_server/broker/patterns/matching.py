@@ -7,6 +7,7 @@ accepted. Each caller decides what is safe then.
 
 from __future__ import annotations
 
+import re
 import time
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 log = limited_log(__name__)
 
 EVERYTHING = ".*"
-_LIMIT_S = 0.03
+_LIMIT_S = 0.002
+_TRIES = 2  # or one hiccup of the machine could pass for a slow pattern
 _SHOWN_CHARACTERS = 100
+_LEADING_LITERAL = re.compile(r"\^?((?:[A-Za-z0-9_:/-]|\\[./-])*)")
 
 
 class Pattern:
@@ -45,13 +48,13 @@ class Pattern:
 
     def search(self, name: str) -> bool | None:
         """Whether it matches anywhere in the name, or None if that takes too long to tell."""
-        subject, spent_s = to_bytes(name), 0.0
-        while spent_s < _LIMIT_S / 2:  # the library's clock also runs while this thread doesn't
+        subject, timeouts = to_bytes(name), 0
+        while timeouts < _TRIES:
             started_s = time.thread_time()
             try:
                 return self._regex.search(subject, concurrent=False, timeout=_LIMIT_S) is not None
-            except TimeoutError:
-                spent_s += time.thread_time() - started_s
+            except TimeoutError:  # the library's clock also runs while this thread doesn't
+                timeouts += time.thread_time() - started_s > _LIMIT_S / 2
         return None
 
 
@@ -69,14 +72,37 @@ def problem_with(pattern: str) -> str | None:
     return compiled if isinstance(compiled, str) else None
 
 
+def _required_text(pattern: str) -> str:
+    """Text that is in every name which the pattern matches. It is empty if none is obvious."""
+    literal = _LEADING_LITERAL.match(pattern)
+    if literal is None or "|" in pattern:
+        return ""
+    text, rest = literal[1].replace("\\", ""), pattern[literal.end() :]
+    return text if rest in ("", "$") or rest[0] in ".[" else text[:-1]  # that may be optional
+
+
+class StoredPattern:
+    """A pattern that may be one which this release refuses. It stays compiled while it is kept."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._compiled = None if text == EVERYTHING else _compiled(text)
+        # Looking for this first is a hundred times quicker than a search.
+        self.required_text = _required_text(text) if isinstance(self._compiled, Pattern) else ""
+
+    def search(self, name: str) -> bool | None:
+        return True if self._compiled is None else _search(self._compiled, name)
+
+
 def is_found(pattern: str, name: str) -> bool | None:
     """Whether the pattern matches anywhere in the name, or None if that can't be told."""
-    if pattern == EVERYTHING:
-        return True
-    compiled = _compiled(pattern)
+    return pattern == EVERYTHING or _search(_compiled(pattern), name)
+
+
+def _search(compiled: Pattern | str, name: str) -> bool | None:
     if isinstance(compiled, str):  # which was logged when it was restored
         return None
     found = compiled.search(name)
     if found is None:
-        log.warning("the pattern %r takes too long on %r", pattern, name)
+        log.warning("the pattern %r takes too long on %r", compiled.text, name)
     return found

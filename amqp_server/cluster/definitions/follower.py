@@ -13,7 +13,7 @@ from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, 
 from amqp_server.broker.restore import RESTORERS
 from amqp_server.broker.routing.destination import Binding
 from amqp_server.broker.session import Session
-from amqp_server.broker.vhost import VirtualHost
+from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.delay_queue import DelayQueue, delayed_key
 from amqp_server.cluster.queues.queue import ClusterQueue
@@ -57,6 +57,14 @@ class Follower:
             for key, value in by_kind.get(kind, []):
                 if value is not None:
                     self._put(kind, key, msgpack.unpackb(value))
+            if kind == "policy" and kind in by_kind:
+                self._finish_short_policy_updates()
+
+    def _finish_short_policy_updates(self) -> None:
+        """As at a start, before the queues come. Otherwise a pass would go through them all."""
+        for vhost in self._broker.vhosts.values():
+            if not vhost.queues and vhost.exchanges.keys() <= BUILT_IN_EXCHANGES.keys():
+                vhost.policy_updates.finish()
 
     def _remove(self, kind: str, key: list[Any]) -> None:
         broker, vhost = self._broker, self._broker.vhosts.get(key[0])

@@ -2,7 +2,8 @@
 
 A node with a lease is waited for until it has applied the change. A node without one confirms
 publishes only for a moment after all others have told it that there is nothing newer. So it is
-waited for until it has heard of the change, or that moment has passed.
+waited for until it has heard of the change, or that moment has passed. A change of policies
+counts as applied once it is in force on all of the node's queues.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.links.messages import STATUS
 from amqp_server.cluster.links.peers import Peer
 from amqp_server.persistence.message import NEVER
-from amqp_server.runtime.future import Future
+from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.scheduler import Callback
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Freshness:
         self._scheduler = cluster.broker.scheduler
         self._words: defaultdict[str, _Word] = defaultdict(_Word)
         self._seen = 0
+        self._applied = 0
+        self._policy_update = resolved()  # one that holds `_applied` back
         self._vouched_until_ms: dict[str, int] = {}  # for definitions older than the latest
         self._vouched_number = 0
         self._waiting: dict[int, Future] = {}
@@ -54,11 +57,24 @@ class Freshness:
         cluster = self._cluster
         return (cluster.members.known.keys() | cluster.peers.linked.keys()) - {cluster.disk}
 
+    def _last_applied(self) -> int:
+        """The number of the last change that is wholly in force here."""
+        cluster = self._cluster
+        if self._applied != cluster.log.number and self._policy_update.is_ready:
+            for vhost in cluster.broker.vhosts.values():
+                if not (update := vhost.policy_updates.in_force()).is_ready:
+                    self._policy_update = update
+                    update.when_ready(lambda: self._scheduler.soon(self._telling))
+                    break
+            else:
+                self._applied = cluster.log.number
+        return min(self._applied, cluster.log.number)
+
     def tell(self, peer: Peer) -> None:
         cluster, word = self._cluster, self._words[peer.disk]
         alarms = {k: why for k, why in cluster.broker.alarms.reasons.items() if " on " not in k}
-        now_ms, number = self._scheduler.now_ms, cluster.log.number
-        peer.send([STATUS, number, max(number, self._seen), now_ms, word.clock_ms, alarms], 0)
+        now_ms, seen = self._scheduler.now_ms, max(cluster.log.number, self._seen)
+        peer.send([STATUS, self._last_applied(), seen, now_ms, word.clock_ms, alarms], 0)
         word.told_ms = now_ms
 
     def tell_all(self) -> None:
@@ -99,7 +115,8 @@ class Freshness:
             self._waiting.pop(number).resolve()
 
     def is_everywhere(self, number: int) -> bool:
-        return all(self._has(disk, number) for disk in self._others())
+        is_here = self._last_applied() >= min(number, self._cluster.log.number)
+        return is_here and all(self._has(disk, number) for disk in self._others())
 
     def _has(self, disk: str, number: int) -> bool:
         cluster, word = self._cluster, self._words[disk]
@@ -119,7 +136,7 @@ class Freshness:
         cluster, etcd = self._cluster, self._cluster.etcd
         while True:
             await trio.sleep(_POST_S)
-            posted, number = cluster.view.folder("applied").get(cluster.disk), cluster.log.number
+            posted, number = cluster.view.folder("applied").get(cluster.disk), self._last_applied()
             is_unheard = cluster.members.live.keys() - cluster.peers.linked.keys() - {cluster.disk}
             if is_unheard and (posted is None or int(posted.value) != number):
                 put = etcd.put(f"applied/{cluster.disk}", b"%d" % number, cluster.members.lease)

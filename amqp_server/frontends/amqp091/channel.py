@@ -232,7 +232,7 @@ class Channel(ClientChannel):
 
     def unless_nowait(self, change: Future, nowait: bool) -> Future:
         """What the method that made `change` must wait for."""
-        if not nowait or change.is_ready or not self._catalog.may_share_syncs():
+        if not nowait or change.is_ready or not self._catalog.may_share_sync(change):
             return change
         self._unsynced = change
         return resolved(change.value)

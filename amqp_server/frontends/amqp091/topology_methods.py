@@ -13,6 +13,7 @@ from pamqp.commands import Exchange, Queue
 
 from amqp_server.broker import topology
 from amqp_server.broker.queues import queue as queues
+from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.routing.routes import REPLY_PREFIX
 from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import not_found
@@ -29,7 +30,7 @@ def _payload(nowait: bool, method: type[base.Frame], *values: object) -> bytes |
 
 
 def _change(channel: Channel, action: Callable[[], object], reply: bytes | None) -> None:
-    """Even a change that changes nothing waits, since another client may just have made it."""
+    """Even a change that changes nothing may wait, since another client may just have made it."""
     channel.reply_after(channel.unless_nowait(channel.change(action), reply is None), reply)
 
 
@@ -55,6 +56,7 @@ def declare_exchange(
     def declare() -> None:
         if passive:
             topology.refuse_default_exchange(name)
+            session.vhost.rely_on("exchange", topology.clean_name(name))
             session.vhost.exchange(topology.clean_name(name))
         else:
             topology.declare_exchange(session, name, exchange_type, *flags, arguments)
@@ -99,9 +101,13 @@ def declare_queue(
         channel.reply(_payload(nowait, Queue.DeclareOk, name, 0, 1))
         return
 
+    flags = durable, exclusive, auto_delete
+    server_name = "" if topology.clean_name(name) else topology.random_queue_name()
+
     def declare() -> queues.Queue:
         if not passive:
-            return topology.declare_queue(session, name, durable, exclusive, auto_delete, arguments)
+            return topology.declare_queue(session, name, *flags, arguments, server_name)
+        session.vhost.rely_on("queue", topology.clean_name(name))
         queue = session.vhost.queue(topology.clean_name(name))
         session.check_lock(queue)
         return queue
@@ -150,11 +156,20 @@ def purge_queue(channel: Channel, name: str, nowait: bool) -> None:
 def delete_queue(
     channel: Channel, name: str, if_unused: bool, if_empty: bool, nowait: bool
 ) -> None:
-    queue = topology.deletable_queue(channel.session, queue_name(channel, name))
+    session, name = channel.session, topology.clean_name(queue_name(channel, name))
+    queue = topology.deletable_queue(session, name)
+
+    def delete_later_one() -> int:
+        """There was none, but an import may have been about to make it."""
+        session.vhost.rely_on("queue", name)
+        later = topology.deletable_queue(session, name)
+        return 0 if later is None else check_and_delete(later, if_unused, if_empty)
+
     channel.hold_cancels()
-    removed = (
-        channel.change(lambda: 0) if queue is None else queue.backend.delete(if_unused, if_empty)
-    )
+    if queue is None:
+        removed = channel.change(delete_later_one)
+    else:
+        removed = queue.backend.delete(if_unused, if_empty)
 
     def report(count: int | None) -> None:
         channel.reply(_payload(nowait, Queue.DeleteOk, count))

@@ -11,9 +11,11 @@ from amqp_server.broker.definitions import ExchangeDefinition
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.exchange import Exchange
+from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
-from amqp_server.management.api.responses import in_order, listing
+from amqp_server.management.api.pacing import by_name, pacer, those
+from amqp_server.management.api.responses import listing
 from amqp_server.management.definitions.export import binding_json
 from amqp_server.management.definitions.fields import Json
 from amqp_server.wire.tables import NO_ARGUMENTS
@@ -50,44 +52,52 @@ async def _list(call: Call, bindings: list[Binding | Queue]) -> Response:
     )
 
 
-def _outbound(call: Call, exchange: Exchange) -> list[Binding | Queue]:
-    if exchange.name:
-        return [*exchange.bindings.values()]
-    return [*in_order(call.broker.vhosts[exchange.vhost_name].queues)]
+async def _outbound(vhost: VirtualHost, exchange: Exchange) -> list[Binding | Queue]:
+    return [*exchange.bindings.values()] if exchange.name else [*await by_name(vhost.queues)]
 
 
 def _destination(call: Call) -> Destination:
     return call.queue() if "queue" in call.path else call.exchange()
 
 
-def _between(call: Call) -> list[Binding]:
+async def _between(call: Call) -> list[Binding]:
     source, destination = call.exchange("source"), _destination(call)
     if not source.name and isinstance(destination, Queue):
         return [Binding(source, destination, destination.name, NO_ARGUMENTS)]
-    return [binding for binding in destination.inbound if binding.source is source]
+    return await those(list(destination.inbound), lambda binding: binding.source is source)
 
 
-def _named_binding(call: Call) -> Binding:
+def _spellings(binding: Binding) -> tuple[str, str]:
+    key = _properties_key(binding)
+    return key, unquote(key)
+
+
+async def _named_binding(call: Call) -> Binding:
     """The binding that the path names by its properties key.
 
     That key is percent-encoded already. Some clients encode it again and some don't.
     """
-    bindings, key = _between(call), call.path["key"]
-    exact = [each for each in bindings if _properties_key(each) == key]
-    for binding in exact or [each for each in bindings if unquote(_properties_key(each)) == key]:
+    key = call.path["key"]
+    loose = await those(await _between(call), lambda it: key in _spellings(it))
+    for binding in [each for each in loose if _properties_key(each) == key] or loose:
         return binding
     raise not_found()
 
 
 @routes.get("bindings", "bindings/{vhost}")
 async def list_bindings(call: Call) -> Response:
-    exchanges = [each for vhost in call.vhosts() for each in in_order(vhost.exchanges)]
-    return await _list(call, [binding for each in exchanges for binding in _outbound(call, each)])
+    bindings: list[Binding | Queue] = []
+    for vhost in call.vhosts():
+        for exchange in await by_name(vhost.exchanges):
+            bindings += await _outbound(vhost, exchange)
+            if pacer.is_due():
+                await pacer.pause()
+    return await _list(call, bindings)
 
 
 @routes.get("exchanges/{vhost}/{exchange}/bindings/source")
 async def list_outbound(call: Call) -> Response:
-    return await _list(call, _outbound(call, call.exchange()))
+    return await _list(call, await _outbound(call.vhost(), call.exchange()))
 
 
 @routes.get("queues/{vhost}/{queue}/bindings", "exchanges/{vhost}/{exchange}/bindings/destination")
@@ -99,7 +109,7 @@ async def list_inbound(call: Call) -> Response:
 
 @routes.get(*_BETWEEN)
 async def list_between(call: Call) -> Response:
-    return await _list(call, [*_between(call)])
+    return await _list(call, [*await _between(call)])
 
 
 @routes.post(*_BETWEEN)
@@ -112,12 +122,13 @@ def bind(call: Call) -> Response:
 
 
 @routes.get(*_ONE)
-def get_binding(call: Call) -> Json:
-    return _view(_named_binding(call))
+async def get_binding(call: Call) -> Json:
+    return _view(await _named_binding(call))
 
 
 @routes.delete(*_ONE)
-def unbind(call: Call) -> None:
-    binding = _named_binding(call)
+async def unbind(call: Call) -> None:
+    binding = await _named_binding(call)
     ends = binding.source.name, binding.destination.kind, binding.destination.name
-    topology.unbind(call.session(), *ends, binding.routing_key, binding.arguments)
+    terms = binding.routing_key, binding.arguments
+    await call.change(lambda: topology.unbind(call.session(), *ends, *terms))

@@ -1,8 +1,7 @@
 """Connections, channels and consumers. Without the monitoring tag, a user sees only their own."""
 
-from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from starlette.responses import Response
@@ -11,10 +10,12 @@ from amqp_server.frontends.base import ClientConnection
 from amqp_server.management.api import views
 from amqp_server.management.api.call import Call, Role, Routes, find
 from amqp_server.management.api.errors import not_authorised
+from amqp_server.management.api.pacing import for_each, those
 from amqp_server.management.api.peers import ask, ask_each, ask_others, linked_peers, shared
 from amqp_server.management.api.responses import keeping, list_rows, listing, paced
-from amqp_server.management.api.routes.queues import consumer_rows
+from amqp_server.management.api.routes.queues import consumer_rows, consumers_here
 from amqp_server.management.definitions.fields import Json
+from amqp_server.runtime.chores import Steps
 
 routes = Routes()
 
@@ -26,17 +27,18 @@ def _is_allowed(call: Call, connection: ClientConnection, role: Role) -> bool:
     return role.includes(call.user) or (session is not None and session.user is call.user)
 
 
-def visible_connections(call: Call) -> list[ClientConnection]:
+async def visible_connections(call: Call) -> list[ClientConnection]:
     """This node's connections that the caller may see, limited to the path's vhost and user."""
     vhosts, sees_all = set(call.vhosts()), Role.MONITOR.includes(call.user)
-    return [
-        connection
-        for connection in call.node.connections()
-        if (session := connection.session)
-        and session.vhost in vhosts
-        and (sees_all or session.user is call.user)
-        and call.path.get("user") in (None, session.user.name)
-    ]
+    return await those(
+        call.node.connections(),
+        lambda connection: (
+            (session := connection.session)
+            and session.vhost in vhosts
+            and (sees_all or session.user is call.user)
+            and call.path.get("user") in (None, session.user.name)
+        ),
+    )
 
 
 def _named_connection(call: Call, name: str) -> ClientConnection:
@@ -46,10 +48,10 @@ def _named_connection(call: Call, name: str) -> ClientConnection:
     return connection
 
 
-def _selected(call: Call) -> list[ClientConnection]:
+async def _selected(call: Call) -> list[ClientConnection]:
     if "connection" in call.path:
         return [_named_connection(call, call.path["connection"])]
-    return visible_connections(call)
+    return await visible_connections(call)
 
 
 def _path_name(call: Call) -> str | None:
@@ -70,24 +72,33 @@ async def _find_holder(call: Call) -> object:
     return next((peer for peer, has in (await ask_others(call, _has)).items() if has), None)
 
 
-def _things(call: Call, kind: str) -> dict[str, Callable[[], Json]]:
-    """For each of this node's connections or channels, by name, a function that describes it."""
-    rates, selected = call.rates, _selected(call)
+async def _things(call: Call, kind: str) -> dict[str, Any]:
+    """This node's connections or channels, by name."""
+    selected, things = await _selected(call), Json()
     if kind == "connections":
-        return {each.peer.name: partial(views.connection_view, rates, each) for each in selected}
-    channels = (channel for each in selected for channel in each.open_channels())
-    return {views.channel_name(each): partial(views.channel_view, rates, each) for each in channels}
+        await for_each(selected, lambda each: things.setdefault(each.peer.name, each))
+    else:
+        channels = (channel for each in selected for channel in each.open_channels())
+        await for_each(channels, lambda each: things.setdefault(views.channel_name(each), each))
+    return things
+
+
+def _view(call: Call, kind: str, thing: Any) -> Json:
+    if kind == "connections":
+        return views.connection_view(call.rates, thing)
+    return views.channel_view(call.rates, thing)
 
 
 @shared("connections names")
 async def _names(call: Call, kind: str) -> list[str]:
-    return list(_things(call, kind))
+    return list(await _things(call, kind))
 
 
 @shared("connections rows")
 async def _rows(call: Call, question: list[Any]) -> Json:
-    things, cut = _things(call, question[0]), keeping(question[2])
-    return dict(await paced(things.keys() & question[1], lambda name: (name, cut(things[name]()))))
+    kind, things, cut = question[0], await _things(call, question[0]), keeping(question[2])
+    names = things.keys() & question[1]
+    return dict(await paced(names, lambda name: (name, cut(_view(call, kind, things[name])))))
 
 
 async def _list(call: Call, kind: str) -> Response:
@@ -95,7 +106,7 @@ async def _list(call: Call, kind: str) -> Response:
 
     Each is known by a pair: the peer that has it, or None for this node, and its name.
     """
-    here = _things(call, kind)
+    here = await _things(call, kind)
     far = {} if "connection" in call.path else await ask_others(call, _names, kind)
 
     async def elsewhere(things: list[tuple[Any, str]], columns: list[str]) -> dict[Any, Json]:
@@ -105,11 +116,11 @@ async def _list(call: Call, kind: str) -> Response:
 
     def describe(thing: tuple[Any, str]) -> Json:
         peer, name = thing
-        return (
-            here[name]() if peer is None else {"name": name, "node": peer.name, "state": "closed"}
-        )
+        if peer is None:
+            return _view(call, kind, here[name])
+        return {"name": name, "node": peer.name, "state": "closed"}
 
-    things: list[tuple[Any, str]] = [(None, name) for name in here]
+    things = await paced(here, lambda name: (None, name))
     things += [(peer, name) for peer, names in far.items() for name in names]
     return await listing(call, things, describe, itemgetter(1), elsewhere)
 
@@ -121,20 +132,23 @@ async def list_connections(call: Call) -> Response:
 
 @routes.get("connections/{connection}", at=_find_holder)
 def get_connection(call: Call) -> Json:
-    return views.connection_view(call.rates, _selected(call)[0])
+    return views.connection_view(call.rates, _named_connection(call, call.path["connection"]))
 
 
 @shared("connections close")
 async def _close(call: Call, reason: str) -> None:
-    connections = _selected(call)
+    connections = await _selected(call)
     if not all(_is_allowed(call, each, Role.ADMINISTRATOR) for each in connections):
         raise not_authorised("Not administrator user")
 
-    def close() -> None:
+    def closing() -> Steps:
         for connection in connections:
             connection.force_close(reason)
+            yield None
+        for connection in connections:
+            yield connection.released()
 
-    await call.node.act(close)
+    await call.in_steps(closing())
 
 
 @routes.delete("connections/{connection}", "connections/username/{user}")
@@ -163,4 +177,7 @@ def get_channel(call: Call) -> Json:
 
 @routes.get("consumers", "consumers/{vhost}")
 async def list_consumers(call: Call) -> Response:
-    return await list_rows(call, await consumer_rows(call), "consumer_tag")
+    if call.cluster:
+        return await list_rows(call, await consumer_rows(call), "consumer_tag")
+    view = partial(views.consumer_view, call.rates)
+    return await listing(call, await consumers_here(call), view, attrgetter("tag"))

@@ -8,8 +8,9 @@ from amqp_server.broker import topology
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.management.api.call import Call, Routes, stored
 from amqp_server.management.api.leaders import copies_view, delay_queue, is_led_here
+from amqp_server.management.api.pacing import by_name, those
 from amqp_server.management.api.peers import ask_others, gather, shared, summed
-from amqp_server.management.api.responses import encode, in_order, listing, paced
+from amqp_server.management.api.responses import encode, listing, paced
 from amqp_server.management.api.views import exchange_figures, exchange_view
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import read_exchange
@@ -17,10 +18,14 @@ from amqp_server.management.definitions.parse import read_exchange
 routes = Routes()
 
 
-def _selected(call: Call) -> list[Exchange]:
+async def _selected(call: Call) -> list[Exchange]:
     if "exchange" in call.path:
         return [call.exchange()]
-    return [each for vhost in call.vhosts() for each in in_order(vhost.exchanges)]
+    return [each for vhost in call.vhosts() for each in await by_name(vhost.exchanges)]
+
+
+async def _delayed(call: Call) -> list[Exchange]:
+    return await those(await _selected(call), lambda each: each.delay)
 
 
 def _key(exchange: Exchange) -> str:
@@ -29,20 +34,20 @@ def _key(exchange: Exchange) -> str:
 
 @shared("exchanges figures")
 async def _figures(call: Call, _: None) -> Json:
-    used = [each for each in _selected(call) if each.publish_in or each.delay is not None]
+    used = await those(await _selected(call), lambda each: each.publish_in or each.delay)
     return dict(await paced(used, lambda each: (_key(each), exchange_figures(call.rates, each))))
 
 
 @shared("exchanges copies_led")
 async def _copies_led(call: Call, _: None) -> Json:
     """Which nodes hold each delayed exchange's messages, for those that this node leads."""
-    queues = [(each, delay_queue(each)) for each in _selected(call)]
+    queues = [(each, delay_queue(each)) for each in await _delayed(call)]
     return {_key(each): copies_view(call.node, it) for each, it in queues if it and is_led_here(it)}
 
 
 async def _describer(call: Call) -> Callable[[Exchange], Json]:
     others, copies = (await ask_others(call, _figures)).values(), Json()
-    if call.cluster and any(each.delay is not None for each in _selected(call)):
+    if call.cluster and await _delayed(call):
         for led in await gather(call, _copies_led):
             copies |= led
 
@@ -59,7 +64,7 @@ async def _describer(call: Call) -> Callable[[Exchange], Json]:
 
 @routes.get("exchanges", "exchanges/{vhost}")
 async def list_exchanges(call: Call) -> Response:
-    return await listing(call, _selected(call), await _describer(call))
+    return await listing(call, await _selected(call), await _describer(call))
 
 
 @routes.get("exchanges/{vhost}/{exchange}")

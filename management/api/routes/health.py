@@ -8,8 +8,8 @@ from amqp_server.management.api.call import Call, Routes, find
 from amqp_server.management.api.errors import CUT_OFF
 from amqp_server.management.api.leaders import count_without_quorum
 from amqp_server.management.api.responses import json_response
-from amqp_server.management.api.routes.overview import listener_view
-from amqp_server.management.api.stored_messages import count_damaged, disk_trouble, read_error
+from amqp_server.management.api.routes.overview import count_damaged, listener_view
+from amqp_server.management.api.stored_messages import disk_trouble, read_error
 from amqp_server.management.api.views import node_name, running_nodes
 from amqp_server.management.definitions.fields import Fields
 
@@ -50,9 +50,9 @@ def _alarm_verdict(call: Call, only_node: str | None, *more: Trouble) -> Respons
 
 
 @routes.get("health/checks/alarms")
-def alarms(call: Call) -> Response:
+async def alarms(call: Call) -> Response:
     """A lack of copies is no node's own fault, so the checks of one node leave it out."""
-    count = count_without_quorum(call)
+    count = await count_without_quorum(call)
     reason = f"too few copies to confirm, in {count} of the queues" if count else None
     return _alarm_verdict(call, None, (node_name(call.node), "quorum", reason))
 
@@ -63,10 +63,10 @@ def local_alarms(call: Call) -> Response:
 
 
 @routes.get("health/checks/storage")
-def storage(call: Call) -> Response:
+async def storage(call: Call) -> Response:
     """Whether this node has messages that are damaged, or a disk that is slow or failing."""
     problems = [read_error(call.broker)]
-    if count := count_damaged(call.broker):
+    if count := await count_damaged(call):
         problems.append(f"{count} messages are set aside as damaged; see `amqp-server data repair`")
     return _verdict("; ".join(filter(None, problems)) or disk_trouble(call))
 

@@ -3,8 +3,8 @@
 In a cluster each node reports its own clients and the queues that it leads, so sums are right.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 from starlette.responses import Response
 
@@ -12,7 +12,8 @@ from amqp_server import __version__
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.management.api import leaders
 from amqp_server.management.api.call import Call, Role, Routes
-from amqp_server.management.api.responses import long_response, paced
+from amqp_server.management.api.pacing import those
+from amqp_server.management.api.responses import lazy_response, paced
 from amqp_server.management.api.routes.overview import node_view, object_totals, summed_measures
 from amqp_server.management.api.routes.queues import visible_queues
 from amqp_server.management.api.views import cluster_name
@@ -69,8 +70,14 @@ def _type_line(name: str) -> str:
     return f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"
 
 
-def _queue_line(name: str, read: Callable[[Queue], int], labelled: tuple[Queue, str]) -> str:
-    return f"{name}{labelled[1]} {read(labelled[0])}\n"
+def _queue_lines(queues: list[Queue], labels: list[str]) -> Iterator[str]:
+    for name, read in _QUEUE.items():
+        yield _type_line(name)
+        for queue, its_labels in zip(queues, labels, strict=True):
+            yield f"{name}{its_labels} {read(queue)}\n"
+    while labels:  # freeing them all at once would take long
+        del labels[-1000:]
+        yield ""
 
 
 async def _cluster_values(call: Call) -> dict[str, int]:
@@ -79,21 +86,21 @@ async def _cluster_values(call: Call) -> dict[str, int]:
         return {}
     others = cluster.members.known.keys() - {cluster.disk}
     return {
-        "rabbitmq_queues": leaders.count_led(call),
+        "rabbitmq_queues": await leaders.count_led(call),
         "rabbitmq_unreachable_cluster_peers_count": len(others - cluster.peers.linked.keys()),
         "amqp_server_etcd_reachable": int(cluster.members.trouble is None),
-        "amqp_server_queues_down": leaders.count_down(call),
+        "amqp_server_queues_down": await leaders.count_down(call),
         "amqp_server_queues_short_of_copies": await leaders.count_short_of_copies(call),
     }
 
 
 async def _broker_lines(call: Call) -> list[str]:
-    node, measures = await node_view(call), summed_measures(call)
+    node, measures = await node_view(call), await summed_measures(call)
     values: dict[str, float] = {name: int(node[field]) for name, field in _NODE.items()}
     values["rabbitmq_erlang_uptime_seconds"] = node["uptime"] / 1000
     values["amqp_server_sync_seconds"] = node["sync_ms"] / 1000
     values["amqp_server_reads_failing"] = int(node["read_error"] is not None)
-    values |= {f"rabbitmq_{kind}": count for kind, count in object_totals(call).items()}
+    values |= {f"rabbitmq_{kind}": count for kind, count in (await object_totals(call)).items()}
     values |= await _cluster_values(call)
     for name, field in _TRAFFIC.items():
         values[f"rabbitmq_global_messages_{name}_total"] = measures.get(field, (0, 0))[0]
@@ -110,10 +117,7 @@ async def _broker_lines(call: Call) -> list[str]:
 @routes.get("/metrics", "/metrics/per-object", guest_by_default=True)
 async def metrics(call: Call) -> Response:
     lines = await _broker_lines(call)
-    queues = await paced(
-        filter(leaders.is_led_here, visible_queues(call)),
-        lambda it: (it, _labels(vhost=it.vhost_name, queue=it.name)),
-    )
-    for name, read in _QUEUE.items():
-        lines += [_type_line(name), *await paced(queues, partial(_queue_line, name, read))]
-    return long_response(lines, "text/plain; version=0.0.4")
+    queues = await those(await visible_queues(call), leaders.is_led_here)
+    labels = await paced(queues, lambda it: _labels(vhost=it.vhost_name, queue=it.name))
+    parts = chain(lines, _queue_lines(queues, labels))
+    return await lazy_response(parts, "text/plain; version=0.0.4")

@@ -3,6 +3,7 @@
 import os
 import resource
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import psutil
@@ -12,11 +13,12 @@ from starlette.responses import Response
 from amqp_server.exchanges.registry import ROUTERS
 from amqp_server.management.api import leaders, views
 from amqp_server.management.api.call import Call, Role, Routes, find
+from amqp_server.management.api.pacing import total
 from amqp_server.management.api.peers import gather, shared, summed
 from amqp_server.management.api.rates import DEPTHS
-from amqp_server.management.api.responses import in_order, list_rows
+from amqp_server.management.api.responses import in_order, list_rows, paced
 from amqp_server.management.api.routes.connections import visible_connections
-from amqp_server.management.api.stored_messages import count_damaged, disk_trouble, read_error
+from amqp_server.management.api.stored_messages import disk_trouble, read_error
 from amqp_server.management.definitions.export import RABBITMQ_VERSION, VERSIONS
 from amqp_server.management.definitions.fields import Json
 from amqp_server.server.listeners import Port
@@ -45,45 +47,53 @@ def _definition_totals(call: Call) -> dict[str, int]:
     }
 
 
-def object_totals(call: Call) -> dict[str, int]:
+async def object_totals(call: Call) -> dict[str, int]:
     """Count this node's connections, channels and consumers, and all exchanges and queues."""
-    connections = visible_connections(call)
-    channels = [channel for each in connections for channel in each.open_channels()]
+    connections = await visible_connections(call)
+    channels = (channel for each in connections for channel in each.open_channels())
+    consumer_counts = await paced(channels, lambda channel: len(channel.deliveries.consumers))
     return {
         "connections": len(connections),
-        "channels": len(channels),
-        "consumers": sum(len(channel.deliveries.consumers) for channel in channels),
+        "channels": len(consumer_counts),
+        "consumers": sum(consumer_counts),
         **_definition_totals(call),
     }
 
 
-def summed_measures(call: Call) -> views.Measures:
+async def summed_measures(call: Call) -> views.Measures:
     sums: views.Measures = dict.fromkeys(DEPTHS, (0, 0.0))
     for vhost in call.vhosts():
-        for name, (total, rate) in call.rates.measure(vhost).items():
-            total_so_far, rate_so_far = sums.get(name, (0, 0.0))
-            sums[name] = total_so_far + total, round(rate_so_far + rate, 1)
+        for name, (count, rate) in (await call.rates.measure_vhost(vhost)).items():
+            count_so_far, rate_so_far = sums.get(name, (0, 0.0))
+            sums[name] = count_so_far + count, round(rate_so_far + rate, 1)
     return sums
 
 
-def _count_visible_damage(call: Call) -> int:
-    if not count_damaged(call.broker):
-        return 0
-    queues = [queue for vhost in call.vhosts() for queue in vhost.queues.values()]
-    exchanges = [exchange for vhost in call.vhosts() for exchange in vhost.exchanges.values()]
-    delayed = [backlog for each in exchanges for backlog in leaders.delayed_backlogs(each)]
-    return sum(queue.figures().damaged for queue in queues) + sum(it.damaged for it in delayed)
+async def count_damaged(call: Call) -> int:
+    """How many messages this node has set aside as damaged."""
+    return await total(list(call.broker.store.backlogs.values()), attrgetter("damaged"))
+
+
+async def _count_visible_damage(call: Call) -> int:
+    count = 0
+    for vhost in call.vhosts() if await count_damaged(call) else ():
+        count += await total(list(vhost.queues.values()), lambda queue: queue.figures().damaged)
+        count += await total(
+            list(vhost.exchanges.values()),
+            lambda exchange: sum(each.damaged for each in leaders.delayed_backlogs(exchange)),
+        )
+    return count
 
 
 @shared("overview share")
 async def _share(call: Call, _: None) -> Json:
     """What this node adds to the overview."""
-    measures, totals = summed_measures(call), object_totals(call)
+    measures, totals = await summed_measures(call), await object_totals(call)
     ports = call.node.ports if Role.MONITOR.includes(call.user) else []
     figures = {
         "object_totals": {kind: totals[kind] for kind in ("connections", "channels", "consumers")},
         "queue_totals": views.with_details({name: measures.pop(name) for name in DEPTHS}),
-        "messages_damaged": _count_visible_damage(call),
+        "messages_damaged": await _count_visible_damage(call),
         "message_stats": views.with_details(measures),
     }
     return {
@@ -113,8 +123,9 @@ async def overview(call: Call) -> Json:
     view["object_totals"] |= _definition_totals(call)
     if cluster := call.cluster:
         short = sum(share["short"] for share in shares)
-        view["cluster"] = {"queues_down": leaders.count_down(call), "queues_short_of_copies": short}
-        if count := leaders.count_without_quorum(call):
+        down = await leaders.count_down(call)
+        view["cluster"] = {"queues_down": down, "queues_short_of_copies": short}
+        if count := await leaders.count_without_quorum(call):
             view["cluster"]["queues_without_quorum"] = count
         if cluster.members.loss is not None:
             view["cluster"]["etcd_loss"] = cluster.members.loss
@@ -166,17 +177,17 @@ async def node_view(call: Call, _: None = None) -> Json:
         "disk_free_alarm": "disk" in alarms,
         "sockets_used": len(node.links.all),
         "sync_ms": round(node.storage.journal.sync_ms, 3),
-        "messages_damaged": count_damaged(call.broker),
+        "messages_damaged": await count_damaged(call),
         "read_error": read_error(call.broker),
         "disk_trouble": disk_trouble(call),
         "disk_hung_alarm": call.broker.alarms.hung_disk is not None,
         "data_dir": str(data_dir),
         "exchange_types": _EXCHANGE_TYPES,
-        **_membership(call),
+        **await _membership(call),
     }
 
 
-def _membership(call: Call) -> Json:
+async def _membership(call: Call) -> Json:
     cluster = call.cluster
     if cluster is None:
         return {}
@@ -185,7 +196,7 @@ def _membership(call: Call) -> Json:
     return {
         "partitions": sorted(map(members.name_of, unlinked)),
         "being_drained": members.me.is_draining,
-        "queues_led": leaders.count_led(call),
+        "queues_led": await leaders.count_led(call),
         "etcd_trouble": members.trouble,
     }
 

@@ -1,5 +1,8 @@
 """Policies."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from starlette.responses import Response
 
 from amqp_server.broker.policies import Policy
@@ -7,11 +10,14 @@ from amqp_server.broker.quota import cost_bytes
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.call import Call, Role, Routes, find, stored
 from amqp_server.management.api.errors import bad_request, not_authorised
+from amqp_server.management.api.pacing import for_each
 from amqp_server.management.api.responses import list_rows
 from amqp_server.management.definitions.export import policies_json
 from amqp_server.management.definitions.fields import Json
-from amqp_server.management.definitions.parse import read_policy
-from amqp_server.wire.tables import Table
+from amqp_server.management.definitions.parse import read_policy, trying_pattern
+from amqp_server.runtime.future import Future
+
+Result = TypeVar("Result")
 
 routes = Routes(Role.POLICYMAKER)
 
@@ -25,7 +31,7 @@ def _own_vhost(call: Call) -> VirtualHost:
 
 
 def _cost_bytes(policy: Policy) -> int:
-    return cost_bytes("policy", policy.name, Table.of({"": policy.pattern} | policy.definition))
+    return cost_bytes("policy", policy.name, policy.encoded)
 
 
 def _require_room(vhost: VirtualHost, policy: Policy) -> None:
@@ -54,16 +60,34 @@ def get_policy(call: Call) -> Json:
 
 
 @routes.put("policies/{vhost}/{name}")
-def put_policy(call: Call) -> Response:
-    vhost = _own_vhost(call)
-    policy = read_policy(call.body(name=call.path["name"]), vhost)
-    _require_room(vhost, policy)
-    existed = policy.name in vhost.policies
-    vhost.set_policy(policy)
-    return stored(existed)
+async def put_policy(call: Call) -> Response:
+    vhost, policy = _own_vhost(call), read_policy(call.body(name=call.path["name"]))
+    await call.in_steps(trying_pattern(policy, vhost))
+    await for_each(list(vhost.policies.values()), _cost_bytes)  # the first time is slow
+
+    def put(vhost: VirtualHost) -> Response:
+        _require_room(vhost, policy)
+        existed = policy.name in vhost.policies
+        vhost.set_policy(policy)
+        return stored(existed)
+
+    return await _change_policies(call, put)
 
 
 @routes.delete("policies/{vhost}/{name}")
-def delete_policy(call: Call) -> None:
-    vhost = _own_vhost(call)
-    vhost.delete_policy(find(vhost.policies, call.path["name"]).name)
+async def delete_policy(call: Call) -> None:
+    name = call.path["name"]
+    await _change_policies(call, lambda vhost: vhost.delete_policy(find(vhost.policies, name).name))
+
+
+async def _change_policies(call: Call, change: Callable[[VirtualHost], Result]) -> Result:
+    """Returns once the change is safe, and in force on every queue and exchange."""
+
+    def action() -> tuple[Result, Future]:
+        vhost = _own_vhost(call)
+        vhost.catalog.require_no_import()
+        return change(vhost), vhost.policy_updates.in_force()
+
+    result, in_force = await call.change(action)
+    await call.node.wait_for(in_force)
+    return result

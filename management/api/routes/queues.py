@@ -9,11 +9,13 @@ from starlette.responses import Response
 from amqp_server.broker import topology
 from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.queue import Queue
+from amqp_server.frontends.consumer import ClientConsumer
 from amqp_server.management.api.call import Call, Routes, stored
 from amqp_server.management.api.errors import bad_request
 from amqp_server.management.api.leaders import find_leader, is_led_here, leader_of
+from amqp_server.management.api.pacing import by_name, for_each, those
 from amqp_server.management.api.peers import ask_each, gather, shared
-from amqp_server.management.api.responses import in_order, keeping, listing, paced
+from amqp_server.management.api.responses import keeping, listing, paced
 from amqp_server.management.api.views import consumer_view, consumers_of, queue_view
 from amqp_server.management.definitions.fields import Json
 from amqp_server.management.definitions.parse import read_queue
@@ -21,8 +23,11 @@ from amqp_server.management.definitions.parse import read_queue
 routes = Routes()
 
 
-def visible_queues(call: Call) -> list[Queue]:
-    return [queue for vhost in call.vhosts() for queue in in_order(vhost.queues)]
+async def visible_queues(call: Call) -> list[Queue]:
+    queues: list[Queue] = []
+    for vhost in call.vhosts():
+        queues += await by_name(vhost.queues)
+    return queues
 
 
 class QueueRows:
@@ -45,9 +50,12 @@ class QueueRows:
     ) -> dict[Queue, Json]:
         """The rows of those queues that other nodes lead."""
         by_leader: dict[Any, list[Queue]] = {}
-        for queue in queues if call.cluster else ():
+
+        def assign(queue: Queue) -> None:
             if peer := leader_of(call, queue):
                 by_leader.setdefault(peer, []).append(queue)
+
+        await for_each(queues if call.cluster else (), assign)
         questions = {
             peer: [[[queue.vhost_name, queue.name] for queue in led], columns]
             for peer, led in by_leader.items()
@@ -74,16 +82,28 @@ class QueueRows:
 _rows = QueueRows("queues rows", lambda call, queue: queue_view(call.rates, queue))
 
 
+def _elects_here(queue: Queue) -> bool:
+    return queue.settings.single_active_consumer and is_led_here(queue)
+
+
+async def consumers_here(call: Call) -> list[ClientConsumer]:
+    """This node's, of the queue in the path or else of every visible queue."""
+    queues = await _consumed(call)
+    return await paced((each for queue in queues for each in consumers_of(queue)), lambda it: it)
+
+
+async def _consumed(call: Call) -> list[Queue]:
+    queues = [call.queue()] if "queue" in call.path else await visible_queues(call)
+    return await those(queues, lambda queue: queue.consumers.all)
+
+
 @shared("queues consumer_rows")
 async def _consumer_rows(call: Call, _: None) -> tuple[list[Json], list[list[str]]]:
     """This node's consumers, and for queues led here, each single active consumer's tag."""
-    queues = [call.queue()] if "queue" in call.path else visible_queues(call)
-    queues = [queue for queue in queues if queue.consumers.all]
-    consumers = [consumer for queue in queues for consumer in consumers_of(queue)]
-    return await paced(consumers, partial(consumer_view, call.rates)), [
+    rows = await paced(await consumers_here(call), partial(consumer_view, call.rates))
+    return rows, [
         [queue.vhost_name, queue.name, consumer.tag]
-        for queue in queues
-        if queue.settings.single_active_consumer and is_led_here(queue)
+        for queue in await those(await _consumed(call), _elects_here)
         for consumer in queue.consumers.all
         if consumer.is_active
     ]
@@ -94,18 +114,20 @@ async def consumer_rows(call: Call) -> list[Json]:
     parts = await gather(call, _consumer_rows)
     rows = [row for part in parts for row in part[0]]
     chosen = {tuple(each) for part in parts for each in part[1]}
-    for row in rows:
-        is_elected_elsewhere = row["activity_status"] != "up" and len(parts) > 1
-        if is_elected_elsewhere:
+
+    def note_election(row: Json) -> None:
+        if row["activity_status"] != "up":
             queue = row["queue"]
             row["active"] = (queue["vhost"], queue["name"], row["consumer_tag"]) in chosen
             row["activity_status"] = "single_active" if row["active"] else "waiting"
+
+    await for_each(rows if len(parts) > 1 else (), note_election)
     return rows
 
 
 @routes.get("queues", "queues/detailed", "queues/{vhost}")
 async def list_queues(call: Call) -> Response:
-    return await _rows.listing(call, visible_queues(call))
+    return await _rows.listing(call, await visible_queues(call))
 
 
 @routes.get("queues/{vhost}/{queue}")
@@ -141,7 +163,7 @@ async def delete(call: Call, queue: Queue, if_unused: bool, if_empty: bool) -> N
     """One with dead letters goes through its leader, which sends those first."""
     topology.deletable_queue(call.session(), queue.name)
     if queue.settings.dead_letter_exchange is None or queue.is_down():
-        await call.node.change(partial(check_and_delete, queue, if_unused, if_empty))
+        await call.change(partial(check_and_delete, queue, if_unused, if_empty))
     else:
         await call.node.wait_for(call.node.now(partial(queue.backend.delete, if_unused, if_empty)))
 

@@ -6,7 +6,7 @@ from amqp_server.broker.queues.queue import Queue
 from amqp_server.management.api.call import Call, Routes
 from amqp_server.management.api.errors import not_found
 from amqp_server.management.api.leaders import is_led_here
-from amqp_server.management.api.responses import paced
+from amqp_server.management.api.pacing import those
 from amqp_server.management.api.routes.queues import QueueRows, delete, visible_queues
 from amqp_server.management.definitions.fields import Json
 
@@ -46,8 +46,7 @@ def _named_subscription(call: Call) -> Queue:
 
 @routes.get("subscriptions", "subscriptions/{vhost}")
 async def list_subscriptions(call: Call) -> Response:
-    found = await paced(visible_queues(call), lambda queue: queue.is_subscription() and queue)
-    return await _rows.listing(call, filter(None, found))
+    return await _rows.listing(call, await those(await visible_queues(call), Queue.is_subscription))
 
 
 @routes.get("subscriptions/{vhost}/{queue}")

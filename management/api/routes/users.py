@@ -54,7 +54,7 @@ async def put_user(call: Call) -> Response:
     await trio.to_thread.run_sync(hash_plain_password, item, limiter=_hashing)
     current = users.by_name.get(item.name())
     tags = current.tags if current and "tags" not in item else item.words("tags")
-    await call.node.change(lambda: users.put(item.name(), read_password(item, call.broker), tags))
+    await call.change(lambda: users.put(item.name(), read_password(item, call.broker), tags))
     return stored(current is not None)
 
 

@@ -8,7 +8,7 @@ from amqp_server.broker.auth.users import FULL_ACCESS, VHOST_LIMITS
 from amqp_server.broker.vhost import VirtualHost
 from amqp_server.management.api.call import Call, Role, Routes, stored
 from amqp_server.management.api.peers import gather, shared, summed
-from amqp_server.management.api.responses import listing, paced
+from amqp_server.management.api.responses import listing
 from amqp_server.management.api.views import running_nodes, statistics
 from amqp_server.management.definitions.export import parameters_json, vhost_json
 from amqp_server.management.definitions.fields import Json
@@ -19,9 +19,7 @@ routes = Routes()
 
 @shared("vhosts figures")
 async def _figures(call: Call, _: None) -> Json:
-    return dict(
-        await paced(call.vhosts(), lambda it: (it.name, statistics(call.rates.measure(it))))
-    )
+    return {it.name: statistics(await call.rates.measure_vhost(it)) for it in call.vhosts()}
 
 
 async def _describer(call: Call) -> Callable[[VirtualHost], Json]:
@@ -38,7 +36,8 @@ async def list_vhosts(call: Call) -> Response:
 
 @routes.get("vhosts/{vhost}")
 async def get_vhost(call: Call) -> Json:
-    return (await _describer(call))(call.vhost())
+    vhost = call.vhost()
+    return (await _describer(call))(vhost)
 
 
 @routes.put("vhosts/{vhost}", role=Role.ADMINISTRATOR)

@@ -14,7 +14,9 @@ the later request counts. `abort` leads from anywhere to CLOSED. Only this modul
 A protocol must also:
 - call `open` within the handshake's time, at once if it has no login;
 - hold each publish while `broker.alarms.is_raised`, and call `flow.block`;
-- set `flow.stored_position` after a publish that is `STORED`, so that a slow disk slows the client.
+- set `flow.stored_position` after a publish that is `STORED`, so that a slow disk slows the client;
+- drop, in `release` and `discard`, what makes a reference cycle with a connection or a channel.
+  One that has lived for long is freed by reference counting alone.
 """
 
 # Compiled with mypyc.
@@ -67,7 +69,7 @@ class ClientConnection:
         self.received_bytes = 0
         self.sent_bytes = 0
         self.is_touched = False
-        self._on_touch = on_touch
+        self._on_touch: Callable[[], None] | None = on_touch  # until the socket is closed
         self._unsafe: list[Future] = []  # what its closed channels left under way
         self.flow = Flow(broker, self.output, self.touch, self.on_blocked)
         self.heartbeat = Heartbeat(self.scheduler, self.flow, self.on_quiet, self.abort)
@@ -121,7 +123,12 @@ class ClientConnection:
         """Have the server send the output, and ask again whether to read, at the turn's end."""
         if not self.is_touched:
             self.is_touched = True
-            self._on_touch()
+            if self._on_touch is not None:
+                self._on_touch()
+
+    def detach(self) -> None:
+        """The socket has been closed."""
+        self._on_touch = None
 
     def sent(self, size_bytes: int) -> None:
         self.sent_bytes += size_bytes
@@ -200,12 +207,13 @@ class ClientConnection:
         self.state = CLOSED
         self.release()
         self.pause()
-        self._deadline.cancel()
+        self.flow.close()
+        self._deadline.stop()
         self.touch()
 
     def release(self) -> None:
         """Give back all that the client holds in the broker. It is safe to repeat."""
-        self.heartbeat.timer.cancel()
+        self.heartbeat.stop()
         self.flow.stop()
         cancel_consumers([self])
         for channel in self.open_channels():

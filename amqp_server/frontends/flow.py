@@ -25,6 +25,10 @@ MAX_BLOCKED_BYTES: Final = 32 * MAX_HELD_BYTES  # or with its part of this, whil
 MAX_UNFINISHED_BYTES: Final = 512 * 1024 * 1024  # or four of the largest messages, if that is more
 
 
+def _ignore(_reason: str | None = None) -> None:
+    pass
+
+
 class Flow:
     def __init__(
         self,
@@ -51,7 +55,7 @@ class Flow:
         self._awaited_position = 0
         self._awaits_paging = False
         self._when_drained: list[Job] = []
-        self._unblock: Callable[[], None] = self._on_unblocked
+        self._unblock: Callable[[], None] | None = None  # what the alarms will call
 
     def on_sent(self) -> None:
         self.delivered_mark = min(self.delivered_mark, self._output.size_bytes)
@@ -111,6 +115,7 @@ class Flow:
         """A publish has met an alarm."""
         if not self.is_blocked:
             self.is_blocked = True
+            self._unblock = self._on_unblocked
             self._broker.alarms.when_lifted(self._unblock)
             self.is_told_of_hang = False
             self._on_blocked(" and ".join(self._broker.alarms.reasons.values()))
@@ -129,8 +134,16 @@ class Flow:
             self.block()
 
     def _on_unblocked(self) -> None:
-        self.is_blocked = False
+        self.is_blocked, self._unblock = False, None
         self._on_blocked(None)
 
     def stop(self) -> None:
-        self._broker.alarms.forget(self._unblock)
+        """The connection has no more channels."""
+        if self._unblock is not None:
+            self._broker.alarms.forget(self._unblock)
+        self._unblock, self._on_blocked = None, _ignore
+        self._when_drained.clear()
+
+    def close(self) -> None:
+        """The connection will never be read again."""
+        self._touch = _ignore

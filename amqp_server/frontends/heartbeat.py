@@ -27,12 +27,12 @@ class Heartbeat:
         self.interval_s = 0
         self.heard = False
         self.spoke = False
-        self.timer = Timer(scheduler, self._tick, real_time=True)
+        self._timer = Timer(scheduler, self._tick, real_time=True)
         self.before_tick: Callable[[], None] | None = None
         self._scheduler = scheduler
         self._flow = flow
-        self._on_quiet = on_quiet
-        self._on_silent = on_silent
+        self._on_quiet: Callable[[], None] | None = on_quiet
+        self._on_silent: Callable[[str], None] | None = on_silent
         self._silent_ticks = 0
 
     def start(self, interval_s: int) -> None:
@@ -40,13 +40,18 @@ class Heartbeat:
         if interval_s:
             # Ticks fall on a grid, so that many idle connections share one waking of the broker.
             due_ms = self._scheduler.now_ms + interval_s * 500
-            self.timer.set(due_ms - due_ms % (interval_s * 25))
+            self._timer.set(due_ms - due_ms % (interval_s * 25))
+
+    def stop(self) -> None:
+        """For good. It lets go of its connection."""
+        self._timer.stop()
+        self.before_tick = self._on_quiet = self._on_silent = None
 
     def _tick(self) -> None:
         self.start(self.interval_s)  # first, so that whatever ends the connection cancels it
         if self.before_tick is not None:
             self.before_tick()
-        if not self.timer.ticket:
+        if self._on_quiet is None or self._on_silent is None:
             return
         if self.heard or self._flow.is_blocked or self._flow.is_held_back():
             self._silent_ticks = 0

@@ -33,8 +33,9 @@ class Future:
             self.resolve()
 
     def result(self) -> Any:
+        """Raises a copy of its error. The traceback of its own would form a cycle with it."""
         if self.error is not None:
-            raise self.error
+            raise type(self.error)(self.error.code, self.error.detail)
         return self.value
 
     def when_ready(self, callback: Callable[[], None]) -> None:

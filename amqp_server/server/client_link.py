@@ -170,7 +170,8 @@ class ClientLink(Watcher):
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._linger.cancel()
+            self._linger.stop()
+            self.connection.detach()
             self.watch(0)
             self._socket.close()
             self._on_close(self)

@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Final
 
 from amqp_server.broker.catalog import Catalog
@@ -72,7 +71,6 @@ class Receipts(Job):
         self._scheduler = catalog.scheduler
         self._journal = catalog.store.journal
         self._bursts: list[_Burst] = []
-        self._wake: Callable[[], None] = self._schedule
 
     def report(self, verdict: int, count: int, size_bytes: int) -> None:
         """The next `count` publishes are safe if `verdict` is 0, else `REFUSED` or `FAILED`."""
@@ -99,7 +97,7 @@ class Receipts(Job):
             self._bursts.append(last)
             self._scheduler.after_sync(position, self)
             if future is not None:
-                future.when_ready(self._wake)
+                future.when_ready(self._schedule)
         last.count += 1
         last.size_bytes += size_bytes
 

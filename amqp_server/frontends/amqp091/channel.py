@@ -351,7 +351,8 @@ class Channel(ClientChannel):
 
     def _end(self) -> None:
         self._step(states.END)
-        self.publishing.confirms.close()
+        self.publishing.close()
+        self.transaction = None
         self._owner.remove_channel(self)
 
     def discard(self) -> None:

@@ -19,7 +19,10 @@ class Confirms(Receipts):
     def __init__(self, channel: ClientChannel) -> None:
         super().__init__(channel.session.broker.catalog)
         self.is_on = False
-        self._channel = channel
+        self._connection = channel.connection
+        self._number = channel.number
+        self._counters = channel.counters
+        self._vhost_counters = channel.session.vhost.counters
         self._last_tag = 0
 
     def turn_on(self) -> None:
@@ -32,21 +35,21 @@ class Confirms(Receipts):
 
     def note(self, receipt: Receipt, message: Message) -> None:
         size_bytes = 0 if receipt.pending is None else message.memory_bytes
-        self._channel.connection.flow.pending_bytes += size_bytes
+        self._connection.flow.pending_bytes += size_bytes
         self.add(receipt, size_bytes)
 
     def report(self, verdict: int, count: int, size_bytes: int) -> None:
-        channel = self._channel
-        channel.connection.flow.pending_bytes -= size_bytes
-        channel.connection.touch()
+        connection = self._connection
+        connection.flow.pending_bytes -= size_bytes
+        connection.touch()
         self._last_tag += count
         count = min(count, self._last_tag)
         if self.is_on and count > 0:
-            channel.output.confirm(
-                channel.number, NACK if verdict else ACK, self._last_tag, count > 1
+            connection.output.confirm(
+                self._number, NACK if verdict else ACK, self._last_tag, count > 1
             )
-            channel.counters.confirm += count
-            channel.session.vhost.counters.confirm += count
+            self._counters.confirm += count
+            self._vhost_counters.confirm += count
 
     def close(self) -> None:
-        self._channel.connection.flow.pending_bytes -= self.stop()
+        self._connection.flow.pending_bytes -= self.stop()

@@ -44,12 +44,13 @@ class Connection(base.ClientConnection):
         self.just_closed: set[int] = set()  # channels whose close-ok the client can't have seen
         self.method_index = 0  # of the method in hand, for a close to name
         self._recent: Channel | None = None
-        self._framing = Framing(self, frames.FRAME_MAX)
-        self._handshake = Handshake(self, logins, heartbeat_s)
+        self._channel_max = 0  # until it has been negotiated
+        self._framing = Framing(self.flow, frames.FRAME_MAX)
+        self._handshake: Handshake | None = Handshake(self, logins, heartbeat_s)  # while OPENING
 
     def on_bytes(self, data: bytes) -> None:
         try:
-            self._framing.feed(data)
+            self._framing.feed(self, data)
         except FatalError as error:
             self.method_index = 0
             self.fail(error)
@@ -78,7 +79,7 @@ class Connection(base.ClientConnection):
         return list(self.channels.values())
 
     def describe(self) -> dict[str, object]:
-        return {"channel_max": self._handshake.channel_max, "frame_max": self._framing.frame_max}
+        return {"channel_max": self._channel_max, "frame_max": self._framing.frame_max}
 
     def ignorable_bytes(self) -> int:
         is_idle = self.state == base.OPEN and self._framing.is_between_frames()
@@ -140,9 +141,8 @@ class Connection(base.ClientConnection):
         elif self.state == base.CLOSING:
             if index == methods.CloseOk.index:
                 self.finish()
-        elif self.state == base.OPENING:
-            self._handshake.handle(index, arguments)
-            self._framing.frame_max = self._handshake.frame_max
+        elif self._handshake is not None:
+            self._shake_hands(self._handshake, index, arguments)
         elif index == methods.UpdateSecret.index:  # passwords don't expire, so nothing changes
             self.send(0, encode_method(methods.UpdateSecretOk))
         else:
@@ -157,7 +157,7 @@ class Connection(base.ClientConnection):
         decode_arguments(index, data)
         if session is None or index != commands.Channel.Open.index:
             raise FatalError(ReplyCode.CHANNEL_ERROR, "expected 'channel.open'")
-        user, channel_max = session.user, self._handshake.channel_max
+        user, channel_max = session.user, self._channel_max
         if len(self.channels) >= channel_max:
             raise not_allowed(
                 f"number of channels opened ({len(self.channels)}) has reached "
@@ -181,7 +181,18 @@ class Connection(base.ClientConnection):
     # Opening and closing
 
     def greet(self) -> None:
-        self._handshake.start()
+        if self._handshake is not None:
+            self._handshake.start()
+
+    def _shake_hands(self, handshake: Handshake, index: int, arguments: list[object]) -> None:
+        handshake.handle(index, arguments)
+        self._framing.frame_max, self._channel_max = handshake.frame_max, handshake.channel_max
+        if self.state == base.OPEN:
+            self._handshake = None
+
+    def release(self) -> None:
+        self._handshake = None
+        super().release()
 
     def refuse_protocol(self, header: bytes) -> None:
         self.output.raw(frames.PROTOCOL_HEADER)

@@ -23,49 +23,50 @@ _HEADERS: Final = (frames.PROTOCOL_HEADER, b"AMQP\x01\x01\x00\x09")
 
 
 class Framing:
-    def __init__(self, connection: Connection, frame_max: int) -> None:
+    """It is told with each call which connection the frames go `to`, so the two form no cycle."""
+
+    def __init__(self, flow: Flow, frame_max: int) -> None:
         self.frame_max = frame_max
-        self._flow: Flow = connection.flow
-        self._connection = connection
+        self._flow = flow
         self._has_header = False
         self._unread = b""
         self._body_channel = 0
         self._body_left = 0  # of a body frame that is being passed on in parts
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, to: Connection, data: bytes) -> None:
         """Pass on every whole frame. Raises `FatalError` where no next frame can be found."""
-        at = self._finish_body(data) if self._body_left else self._finish_frame(data)
+        at = self._finish_body(to, data) if self._body_left else self._finish_frame(to, data)
         if len(self._unread):
             data, at, self._unread = self._unread + data[at:], 0, b""
-        at = self._read_frames(data, at) if self._has_header else self._read_header(data)
+        at = self._read_frames(to, data, at) if self._has_header else self._read_header(to, data)
         if at < len(data):
             self._unread = data[at:]
 
     def is_between_frames(self) -> bool:
         return not len(self._unread) and not self._body_left
 
-    def _finish_body(self, data: bytes) -> int:
+    def _finish_body(self, to: Connection, data: bytes) -> int:
         """Go on with the frame that `_split_body` began, and say where the rest starts."""
         left, self._body_left = self._body_left, 0
         if not self._flow.is_paused:
             if left < len(data):
-                return self._pass_on(frames.BODY, self._body_channel, data, 0, left)
-            if self._split_body(self._body_channel, data, 0, left):
+                return self._pass_on(to, frames.BODY, self._body_channel, data, 0, left)
+            if self._split_body(to, self._body_channel, data, 0, left):
                 return len(data)
         self._unread = bytes([frames.BODY]) + self._body_channel.to_bytes(2) + left.to_bytes(4)
         return 0
 
-    def _split_body(self, channel: int, data: bytes, at: int, end: int) -> bool:
+    def _split_body(self, to: Connection, channel: int, data: bytes, at: int, end: int) -> bool:
         """Pass on what there is, if that is much. The last part must come with the end marker."""
         if len(data) - at < _SPLIT_BYTES or end == len(data):
             return False
-        if not self._connection.awaits_body(channel, end - at):  # it is judged as a whole
+        if not to.awaits_body(channel, end - at):  # it is judged as a whole
             return False
         self._body_channel, self._body_left = channel, end - len(data)
-        self._connection.on_frame(frames.BODY, channel, data, at, len(data))
+        to.on_frame(frames.BODY, channel, data, at, len(data))
         return True
 
-    def _finish_frame(self, data: bytes) -> int:
+    def _finish_frame(self, to: Connection, data: bytes) -> int:
         """Complete a begun frame without copying the rest of `data`, and say where that starts."""
         begun = self._unread
         if len(begun) < frames.PAYLOAD_AT or not self._has_header:
@@ -74,22 +75,22 @@ class Framing:
         if not 0 < missing < len(data):
             return 0
         frame, self._unread = b"".join([begun, memoryview(data)[:missing]]), b""
-        if self._read_frames(frame, 0) == 0:
+        if self._read_frames(to, frame, 0) == 0:
             self._unread = frame
         return missing
 
-    def _read_header(self, data: bytes) -> int:
+    def _read_header(self, to: Connection, data: bytes) -> int:
         start = data[: len(frames.PROTOCOL_HEADER)]
         if not any(header.startswith(start) for header in _HEADERS):
-            self._connection.refuse_protocol(start)
+            to.refuse_protocol(start)
             return len(data)
         if start not in _HEADERS:
             return 0
         self._has_header = True
-        self._connection.greet()
-        return self._read_frames(data, len(start))
+        to.greet()
+        return self._read_frames(to, data, len(start))
 
-    def _read_frames(self, data: bytes, at: int) -> int:
+    def _read_frames(self, to: Connection, data: bytes, at: int) -> int:
         while len(data) - at >= frames.PAYLOAD_AT and not self._flow.is_paused:
             kind = data[at]
             size_bytes = int(read_u32_be(data, at + 3))
@@ -102,13 +103,15 @@ class Framing:
             channel, start = int(read_u16_be(data, at + 1)), at + frames.PAYLOAD_AT
             end = start + size_bytes
             if end >= len(data):
-                is_split = kind == frames.BODY and self._split_body(channel, data, start, end)
+                is_split = kind == frames.BODY and self._split_body(to, channel, data, start, end)
                 return len(data) if is_split else at
-            at = self._pass_on(kind, channel, data, start, end)
+            at = self._pass_on(to, kind, channel, data, start, end)
         return at
 
-    def _pass_on(self, kind: int, channel: int, data: bytes, at: int, end: int) -> int:
+    def _pass_on(
+        self, to: Connection, kind: int, channel: int, data: bytes, at: int, end: int
+    ) -> int:
         if data[end] != frames.END:
             raise malformed(f"invalid frame end marker {data[end]}")
-        self._connection.on_frame(kind, channel, data, at, end)
+        to.on_frame(kind, channel, data, at, end)
         return end + 1

@@ -77,7 +77,6 @@ class Handshake:
         self._logins = logins
         self._heartbeat_s = heartbeat_s
         self._expected = Methods.StartOk.index
-        self._step: Callable[..., None] = self._start_ok
         self._name = ""
         self._user: User | None = None
 
@@ -98,7 +97,12 @@ class Handshake:
                 ReplyCode.COMMAND_INVALID,
                 f"expected '{method_name(self._expected)}', not '{method_name(index)}'",
             )
-        self._step(*arguments)
+        steps: dict[int, Callable[..., None]] = {
+            Methods.StartOk.index: self._start_ok,
+            Methods.TuneOk.index: self._tune_ok,
+            Methods.Open.index: self._open,
+        }
+        steps[index](*arguments)
 
     def _start_ok(self, properties: Table, mechanism: str, response: bytes, _locale: str) -> None:
         peer = self._peer
@@ -125,7 +129,7 @@ class Handshake:
             self._refuse_login()
             return
         self._user = user
-        self._expected, self._step = Methods.TuneOk.index, self._tune_ok
+        self._expected = Methods.TuneOk.index
         self._send(encode_method(Methods.Tune, CHANNEL_MAX, FRAME_MAX, self._heartbeat_s))
 
     def _refuse_login(self) -> None:
@@ -149,7 +153,7 @@ class Handshake:
         self.channel_max = channel_max
         self.frame_max = self._connection.output.frame_max = frame_max
         self._connection.heartbeat.start(heartbeat_s)
-        self._expected, self._step = Methods.Open.index, self._open
+        self._expected = Methods.Open.index
 
     def _open(self, vhost_name: str) -> None:
         connection, user = self._connection, self._user

@@ -48,7 +48,8 @@ class Publishing:
         self.publisher: Publisher = channel.session.open_publisher(channel.counters)
         self.confirms = Confirms(channel)
         self.expects_content = False
-        self._channel = channel
+        self._channel: Channel | None = channel  # until that ends
+        self._flow = channel.connection.flow
         self._max_body_bytes = channel.session.broker.max_message_bytes
         self._address = b""
         self._mandatory = False
@@ -89,7 +90,7 @@ class Publishing:
                 return
             partial = self._partial = PartialBody()
         partial.add(data, at, end)
-        self._channel.connection.flow.add_unfinished(end - at)
+        self._flow.add_unfinished(end - at)
         if partial.size_bytes > summary.body_bytes:
             raise unexpected(f"the body is longer than the {summary.body_bytes} bytes announced")
         if partial.size_bytes == summary.body_bytes:
@@ -116,12 +117,13 @@ class Publishing:
         self.expects_content = False
         self._summary = None
         if self._partial is not None:
-            self._channel.connection.flow.unfinished_bytes -= self._partial.size_bytes
+            self._flow.unfinished_bytes -= self._partial.size_bytes
             self._partial = None
 
     def _publish(self, summary: Summary, body: bytes) -> None:
         self.forget_content()
         channel = self._channel
+        assert channel is not None
         message = self.publisher.admit(self._address, self._header, body, summary)
         if channel.transaction is not None:
             destinations = self.publisher.route(message, self._mandatory)
@@ -142,6 +144,11 @@ class Publishing:
 
     def send_back(self, message: Message) -> None:
         channel = self._channel
-        channel.output.no_route(channel.number, message.address)
-        channel.output.content(channel.number, message.header, message.body)
-        channel.connection.touch()
+        if channel is not None:
+            channel.output.no_route(channel.number, message.address)
+            channel.output.content(channel.number, message.header, message.body)
+            channel.connection.touch()
+
+    def close(self) -> None:
+        self.confirms.close()
+        self._channel = None

@@ -15,6 +15,7 @@ A protocol must also:
 - call `open` within the handshake's time, at once if it has no login;
 - hold each publish while `broker.alarms.is_raised`, and call `flow.block`;
 - set `flow.stored_position` after a publish that is `STORED`, so that a slow disk slows the client;
+- call `note_taking` before it takes messages from a queue, and `note_unsafe` when a channel ends;
 - drop, in `release` and `discard`, what makes a reference cycle with a connection or a channel.
   One that has lived for long is freed by reference counting alone.
 """
@@ -31,6 +32,7 @@ from amqp_server.broker.broker import Broker
 from amqp_server.broker.consuming.deliveries import Deliveries
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.queues.backend import Delivery
+from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.session import Session
 from amqp_server.frontends.client_info import ClientInfo
 from amqp_server.frontends.flow import FULL_BYTES, Flow
@@ -71,6 +73,7 @@ class ClientConnection:
         self.is_touched = False
         self._on_touch: Callable[[], None] | None = on_touch  # until the socket is closed
         self._unsafe: list[Future] = []  # what its closed channels left under way
+        self._unsafe_position = 0  # of the journal, where all that they recorded is safe
         self.flow = Flow(broker, self.output, self.touch, self.on_blocked)
         self.heartbeat = Heartbeat(self.scheduler, self.flow, self.on_quiet, self.abort)
         self._deadline = Timer(self.scheduler, self._on_deadline, real_time=True)
@@ -158,13 +161,14 @@ class ClientConnection:
     def has_waiting_channel(self) -> bool:
         return any(channel.is_waiting for channel in self.open_channels())
 
-    def note_unsafe(self, futures: list[Future]) -> None:
+    def note_unsafe(self, futures: list[Future], position: int = 0) -> None:
+        self._unsafe_position = max(self._unsafe_position, position)
         if futures:
             self._unsafe = [each for each in [*self._unsafe, *futures] if not each.is_ready]
 
     def released(self) -> Future:
         """Ready once all that its closed channels did is safe."""
-        return all_of([*self._unsafe, self.broker.catalog.all_synced()])
+        return all_of([*self._unsafe, self.broker.catalog.synced(self._unsafe_position)])
 
     # Closing
 
@@ -238,6 +242,7 @@ class ClientChannel(Job):
         self.number = number
         self.counters = Counters()
         self.deliveries = Deliveries(session, self.counters, self.on_ack_timeout)
+        self.may_have_stored = False  # by another way than a publish
 
     @property
     def is_waiting(self) -> bool:
@@ -255,6 +260,17 @@ class ClientChannel(Job):
     def on_ack_timeout(self, timeout_ms: int) -> None:
         """The client has held a delivery for too long. End the channel, which gives it back."""
         raise NotImplementedError
+
+    def note_taking(self, queue: Queue) -> None:
+        """A dead letter may be stored also if its own queue is not durable."""
+        if queue.durable or queue.settings.dead_letter_exchange is not None:
+            self.may_have_stored = True
+
+    def safe_position(self) -> int:
+        """Where in the journal all that it has done so far is safe, or 0 if it stored nothing."""
+        if self.may_have_stored:
+            return self.scheduler.journal.position()
+        return self.connection.flow.stored_position if self.counters.publish else 0
 
     def held(self) -> list[Delivery]:
         """The deliveries that are not settled yet, also those in an open transaction."""

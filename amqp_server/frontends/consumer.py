@@ -32,6 +32,7 @@ class ClientConsumer(Consumer):
         self._timeout_ms = ack_timeout_ms(arguments.values.get("x-consumer-timeout"))
         self._encoded_tag = tag.encode()
         self._is_announced = False
+        channel.note_taking(queue)
 
     def announce(self) -> None:
         """The client has been told that it is subscribed, so deliveries may follow."""
@@ -62,4 +63,5 @@ class ClientConsumer(Consumer):
 
     def stop_waiting(self) -> None:
         super().stop_waiting()
+        self.channel.note_taking(self.queue)  # a policy may have changed since it began
         self._flow.stalled.discard(self)

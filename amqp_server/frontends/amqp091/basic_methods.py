@@ -125,6 +125,7 @@ def _send_got(
             counters.get_empty += 1
         channel.send(encode_method(Basic.GetEmpty))
         return
+    channel.note_taking(queue)
     message = delivery.hand_over()
     tag = channel.deliveries.track(delivery, no_ack, UNLIMITED)
     channel.output.get_ok(channel.number, tag, delivery.redelivered, message.address, left)

@@ -24,7 +24,7 @@ from amqp_server.frontends.amqp091.transaction import Transaction
 from amqp_server.frontends.base import ClientChannel
 from amqp_server.frontends.turn_budget import METHOD_COST
 from amqp_server.persistence.message import Message
-from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.future import Future, all_of, resolved
 from amqp_server.runtime.log_limit import limited_log
 from amqp_server.wire import frames
 from amqp_server.wire.errors import (
@@ -69,6 +69,7 @@ class Channel(ClientChannel):
         self.publishing = Publishing(self)
         self.reply_consumer: ReplyConsumer | None = None
         self._held_cancels: list[str] | None = None  # consumer tags
+        self._unsafe: list[Future] = []  # what it had under way when it was released
 
     def _step(self, event: states.Event) -> bool:
         """The only place where the state changes. Say whether it did."""
@@ -161,7 +162,7 @@ class Channel(ClientChannel):
     def _on_control_method(self, index: int, arguments: list[object]) -> None:
         if index == commands.Channel.Close.index:
             self._release()
-            self.wait_for(self.connection.released(), lambda _: self._close_ok())
+            self.wait_for(self._released(), lambda _: self._close_ok())
             return
         handler = HANDLERS.get(index)
         if handler is None:
@@ -300,6 +301,8 @@ class Channel(ClientChannel):
     def fail(self, error: ChannelError, method_index: int) -> None:
         client = self.connection.peer.describe()
         log.info("closing channel %d of the connection from %s: %s", self.number, client, error)
+        if self.transaction is not None:  # a commit that fails may have stored a part
+            self.may_have_stored = True
         self._release()
         self.unblock()
         self._step(states.CLOSE)
@@ -321,7 +324,7 @@ class Channel(ClientChannel):
         index = frames.read_index(data, at, end) if kind == frames.METHOD else 0
         if index == commands.Channel.Close.index:
             close_ok = encode_method(commands.Channel.CloseOk)
-            self.reply_after(self.connection.released(), close_ok)
+            self.reply_after(self._released(), close_ok)
         elif index == commands.Channel.CloseOk.index:
             self._end()
         elif index == commands.Channel.Open.index:
@@ -347,7 +350,16 @@ class Channel(ClientChannel):
         awaited, self._awaited = self._awaited, None
         if awaited is not None:
             awaited.future.when_ready(awaited.give_up)
-        self.connection.note_unsafe(self.publishing.confirms.awaited() + self.deliveries.barriers())
+            self.may_have_stored = self.may_have_stored or self.transaction is not None
+        unsafe = self.publishing.confirms.awaited() + self.deliveries.barriers()
+        if self._unsynced is not None:
+            unsafe.append(self._unsynced)
+        self._unsafe += unsafe
+        self.connection.note_unsafe(unsafe, self.safe_position())
+
+    def _released(self) -> Future:
+        """Ready once all that it did is safe."""
+        return all_of([*self._unsafe, self._catalog.synced(self.safe_position())])
 
     def _end(self) -> None:
         self._step(states.END)

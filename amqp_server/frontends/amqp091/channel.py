@@ -353,7 +353,7 @@ class Channel(ClientChannel):
             self.may_have_stored = self.may_have_stored or self.transaction is not None
         unsafe = self.publishing.confirms.awaited() + self.deliveries.barriers()
         if self._unsynced is not None:
-            unsafe.append(self._unsynced)
+            unsafe.append(self._unsynced.returning(None))
         self._unsafe += unsafe
         self.connection.note_unsafe(unsafe, self.safe_position())
 

@@ -54,6 +54,7 @@ CLOSED: Final = 4
 
 HANDSHAKE_TIMEOUT_MS: Final = 10_000
 CLOSE_TIMEOUT_MS: Final = 3_000
+_SEND_US: Final = 8  # to write to a socket at all
 
 
 class ClientConnection:
@@ -126,6 +127,7 @@ class ClientConnection:
         """Have the server send the output, and ask again whether to read, at the turn's end."""
         if not self.is_touched:
             self.is_touched = True
+            self.scheduler.output_us += _SEND_US
             if self._on_touch is not None:
                 self._on_touch()
 

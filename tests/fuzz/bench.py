@@ -32,7 +32,8 @@ class Bench:
         journal.hurry(journal.position())
         batch = journal.next_batch()
         if batch is None:
-            return not scheduler.chores.is_idle()
+            is_due = scheduler.next_timer_ms() <= scheduler.now_ms + 1
+            return is_due or not scheduler.chores.is_idle()
         self._writer.write(batch)
         journal.mark_synced(batch.number)
         scheduler.note_syncs()

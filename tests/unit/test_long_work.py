@@ -10,7 +10,6 @@ from fuzz.bench import Bench
 from fuzz.frames import LOGIN, connect
 from pika import spec
 from pika.frame import Body, Method, decode_frame
-from storage.simulation.disk import SimulatedDisk
 
 from amqp_server.runtime.scheduler import Timer
 from support.load import PERSISTENT, message_frames
@@ -156,6 +155,17 @@ def test_a_delete_lets_what_has_expired_be_dead_lettered_first(bench, client):
     assert client.count("dead") == MANY
 
 
+def test_a_queue_that_expires_lets_what_expired_before_be_dead_lettered_first(bench, client):
+    client.declare("dead")
+    dying = {"dead_letter_exchange": "", "dead_letter_routing_key": "dead"}
+    client.declare("q", message_ttl=60_000, expires=70_000, **dying)
+    client.call(messages("q", range(MANY)))
+    bench.broker.scheduler.now_ms += 70_000
+    bench.settle()
+    assert "q" not in bench.broker.vhosts["/"].queues
+    assert client.count("dead") == MANY
+
+
 def bind_to_fanout(client, count, **arguments):
     names = [f"q{number}" for number in range(count)]
     for name in names:
@@ -171,7 +181,7 @@ def test_the_fan_out_of_dead_letters_counts_and_each_is_in_one_batch(bench, clie
     client.hold("source", 50)
     client.send(spec.Basic.Nack(0, True, False))
     bench.turn()
-    restarted = Bench(SimulatedDisk(bench.disk.contents()))
+    restarted = bench.crashed()
     assert 0 < ready(restarted, "q0") < 25
     assert {ready(restarted, name) for name in names} == {50 - ready(restarted, "source")}
     assert client.count("q0") == 50
@@ -244,7 +254,7 @@ def test_close_ok_comes_once_many_acks_are_stored(bench, client):
     client.send(spec.Basic.Ack(MANY - 1, True), CLOSE)
     while not client.read():
         bench.turn()
-    assert ready(Bench(SimulatedDisk(bench.disk.contents())), "q") == 1
+    assert ready(bench.crashed(), "q") == 1
 
 
 def begin_a_long_commit(client):
@@ -266,7 +276,7 @@ def test_a_crash_keeps_all_of_a_long_commit_or_none(bench, client, vanishes):
     stored = []
     while not bench.broker.scheduler.chores.is_idle():
         bench.turn()
-        restarted = Bench(SimulatedDisk(bench.disk.contents()))
+        restarted = bench.crashed()
         stored.append((ready(restarted, "from"), ready(restarted, "to")))
     assert set(stored) == {(MANY, 0), (0, MANY)}
     assert [type(each) for each in client.call()] == [spec.Tx.CommitOk] * (not vanishes)

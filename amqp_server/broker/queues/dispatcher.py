@@ -15,7 +15,7 @@ from typing import Final
 
 from amqp_server.broker.queues.backend import Backend, Delivery
 from amqp_server.broker.queues.dead_letters import DeadLetters
-from amqp_server.broker.queues.length_limit import LengthLimit
+from amqp_server.broker.queues.upkeep import Upkeep
 from amqp_server.broker.routing.backlog_chore import ONE_US
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
@@ -33,14 +33,16 @@ _STEP_US: Final = 64
 
 
 class Dispatcher(Job):
-    def __init__(self, source: Backend, backlog: Backlog, dead_letters: DeadLetters) -> None:
+    def __init__(
+        self, source: Backend, backlog: Backlog, dead_letters: DeadLetters, upkeep: Upkeep
+    ) -> None:
         super().__init__()
-        self.limit: LengthLimit | None = None  # once the queue has one
         self._source = source  # each delivery names it, for its settlement
         self._queue = source.queue
         self._scheduler = source.queue.scheduler
         self._backlog = backlog
         self._dead_letters = dead_letters
+        self._upkeep = upkeep
         self._is_behind = False  # so a chore of its is in line
 
     def offer(self) -> None:
@@ -91,7 +93,7 @@ class Dispatcher(Job):
         backlog = self._backlog
         seq = backlog.first()
         message = backlog.read(seq)
-        if message is None or message.due_ms <= self._scheduler.now_ms or self._must_trim():
+        if message is None or message.due_ms <= self._scheduler.now_ms or self._upkeep.must_trim():
             message = self.clear_head(sure_us, new_seq)
             if message is None:
                 return None
@@ -100,10 +102,6 @@ class Dispatcher(Job):
         if redelivered and self._queue.settings.counts_returns:
             message = _with_delivery_count(message, backlog.returns_of(seq))
         return Delivery(self._source, seq, message, redelivered)
-
-    def _must_trim(self) -> bool:
-        limit = self.limit
-        return limit is not None and limit.must_trim and limit.has_more()
 
     def clear_head(self, sure_us: int, new_seq: int) -> Message | None:
         """Drop the first ready messages until one may be delivered, and return that.
@@ -114,7 +112,7 @@ class Dispatcher(Job):
         sure_until_us = chores.work_us + sure_us
         while backlog.ready:
             seq = backlog.first()
-            message, is_over_limit = backlog.read(seq), self._must_trim()
+            message, is_over_limit = backlog.read(seq), self._upkeep.must_trim()
             if message is not None and not is_over_limit:
                 is_due = message.due_ms <= self._scheduler.now_ms and seq != new_seq
                 if not is_due or self._dead_letters.keeps_expired:

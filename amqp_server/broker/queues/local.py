@@ -24,14 +24,13 @@ from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.dead_letters import DeadLetters
 from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.queues.dispatcher import NO_SEQ, Dispatcher
-from amqp_server.broker.queues.expiry import MessageExpiry, QueueExpiry
-from amqp_server.broker.queues.length_limit import LengthLimit
+from amqp_server.broker.queues.expiry import QueueExpiry
 from amqp_server.broker.queues.outbox import Outbox
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.retries import Retries, as_retry
 from amqp_server.broker.queues.settings import UNLIMITED
-from amqp_server.broker.queues.stalled_settlements import StalledSettlements
-from amqp_server.broker.routing.backlog_chore import A_FEW_US, ONE_US, BacklogChore
+from amqp_server.broker.queues.upkeep import Upkeep
+from amqp_server.broker.routing.backlog_chore import A_FEW_US, ONE_US
 from amqp_server.broker.routing.forward_limits import count_copies
 from amqp_server.broker.routing.notes import Notes
 from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, REFUSED, STORED, Receipt, when_safe
@@ -54,32 +53,10 @@ class LocalQueue(LocalBackend):
         self.waiting: WaitingRoom | None = None  # from the first delayed retry on
         self._services = queue.context.services
         self._settings = queue.settings
-        self._stalled: StalledSettlements | None = None
         self._dead_letters = dead_letters = DeadLetters(queue, backlog)
-        self._dispatcher = Dispatcher(self, backlog, dead_letters)
-        self._message_expiry: MessageExpiry | None = None
+        self._upkeep = Upkeep(queue, backlog, dead_letters)
+        self._dispatcher = Dispatcher(self, backlog, dead_letters, self._upkeep)
         self._queue_expiry = QueueExpiry(queue, self._on_unused)
-
-    def _limit(self) -> LengthLimit:
-        """Most queues need neither this nor `_expiry`, so each is made when it is first used."""
-        limit = self._dispatcher.limit
-        if limit is None:
-            limit = LengthLimit(self._services, self.backlog, self._settings, self._dead_letters)
-            self._dispatcher.limit = limit
-        return limit
-
-    def _expiry(self) -> MessageExpiry:
-        if self._message_expiry is None:
-            self._message_expiry = MessageExpiry(self._services, self.backlog, self._dead_letters)
-        return self._message_expiry
-
-    def _watch_expiry(self) -> None:
-        if self.backlog.due_ms != NEVER and not self.is_closed:
-            self._expiry().watch()
-
-    def _expire(self, sure_us: int) -> None:
-        if self.backlog.due_ms <= self._services.scheduler.now_ms and not self.is_closed:
-            self._expiry().work(sure_us)
 
     def _sure_us(self) -> int:
         """How much a publish is sure to expire or drop at once."""
@@ -92,8 +69,8 @@ class LocalQueue(LocalBackend):
             return FINAL[ACCEPTED]
         settings = self._settings
         if settings.is_limited and not (past_limit and settings.overflow == "reject-publish"):
-            if self._limit().must_trim:
-                self._limit().work(self._sure_us())
+            if self._upkeep.limit().must_trim:
+                self._upkeep.limit().work(self._sure_us())
             if not self.make_room(message):
                 if settings.overflow == "reject-publish-dlx":
                     self._dead_letters.refuse(message)
@@ -114,7 +91,7 @@ class LocalQueue(LocalBackend):
         if ttl_ms == 0:  # it is for a consumer that is waiting now, or for no one
             self._dispatcher.serve_now(self._sure_us(), seq)
         if due_ms != NEVER:
-            expiry = self._expiry()
+            expiry = self._upkeep.expiry()
             if ttl_ms == 0 or expiry.is_lined_up:  # so messages don't come faster than they expire
                 expiry.work(self._sure_us())
             expiry.watch()
@@ -124,7 +101,7 @@ class LocalQueue(LocalBackend):
         return stored
 
     def _trim(self) -> None:
-        limit = self._limit()
+        limit = self._upkeep.limit()
         limit.trim(self._sure_us())
         if limit.must_trim and limit.is_behind():
             self._services.scheduler.chores.count(_LAG_US)
@@ -138,11 +115,11 @@ class LocalQueue(LocalBackend):
 
     def _drain_for(self, more: int, more_bytes: int, sure_us: int = A_FEW_US) -> bool:
         """Serve consumers before anything overflows. Say whether that much more then fits."""
-        if not (self._settings.is_limited and self._limit().is_exceeded(more, more_bytes)):
+        if not (self._settings.is_limited and self._upkeep.limit().is_exceeded(more, more_bytes)):
             return True
-        self._expire(sure_us)
+        self._upkeep.expire(sure_us)
         self._dispatcher.serve_now(sure_us, NO_SEQ)
-        return not self._limit().is_exceeded(more, more_bytes)
+        return not self._upkeep.limit().is_exceeded(more, more_bytes)
 
     def make_room(self, message: Message) -> bool:
         return self._settings.overflow == "drop-head" or self._drain_for(1, len(message.body))
@@ -184,7 +161,7 @@ class LocalQueue(LocalBackend):
         After None it is empty, or else ask again after `when_deliverable`.
         """
         self._queue_expiry.renew()
-        self._expire(A_FEW_US)
+        self._upkeep.expire(A_FEW_US)
         if not self.backlog.ready or self.queue.requeued is not None:
             return None
         return self._dispatcher.next_delivery(A_FEW_US, NO_SEQ)
@@ -234,13 +211,18 @@ class LocalQueue(LocalBackend):
     # Messages that come back
 
     def settle(self, delivery: Delivery, how: int) -> None:
+        self._settle(delivery, how, False)
+
+    def _settle(self, delivery: Delivery, how: int, may_wait: bool) -> None:
+        """With `may_wait`, a message that moves on may do so in a later turn."""
         seq, body_bytes = delivery.seq, delivery.body_bytes
         if how == ACKNOWLEDGE:
             self.backlog.remove(seq, body_bytes, True)
         elif how == DISCARD:
-            self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "rejected"))
+            drop = partial(self._dead_letters.drop_out, seq, body_bytes, "rejected")
+            self._upkeep.in_order(drop, may_wait)
         elif self._counts_as_return(how):
-            self._count_return(delivery, how == FAIL)
+            self._count_return(delivery, how == FAIL, may_wait)
         else:
             self._give_back(seq, body_bytes, delivery.due_ms, how != UNSENT)
 
@@ -271,34 +253,25 @@ class LocalQueue(LocalBackend):
         """A node that is cut off may have missed a policy that lifts the limit."""
         return returns > self._settings.delivery_limit and self._services.catalog.is_current()
 
-    def _count_return(self, delivery: Delivery, has_failed: bool) -> None:
+    def _count_return(self, delivery: Delivery, has_failed: bool, may_wait: bool) -> None:
         seq, body_bytes = delivery.seq, delivery.body_bytes
         returns = self.backlog.returns_of(seq) + 1
         if self._is_past_delivery_limit(returns):
-            self._in_order(partial(self._dead_letters.drop_out, seq, body_bytes, "delivery_limit"))
+            drop = partial(self._dead_letters.drop_out, seq, body_bytes, "delivery_limit")
+            self._upkeep.in_order(drop, may_wait)
         elif delay_ms := self._settings.retry_delay_ms(returns, has_failed):
-            self._in_order(partial(self._retry_later, seq, body_bytes, returns, delay_ms))
+            retry = partial(self._retry_later, seq, body_bytes, returns, delay_ms)
+            self._upkeep.in_order(retry, may_wait)
         else:
             self.backlog.set_returns(seq, returns)
             self._give_back(seq, body_bytes, delivery.due_ms, True)
 
-    def _in_order(self, settlement: Callable[[], None]) -> None:
-        """Do what may have to read an out message: now, or else in order once that can be done."""
-        stalled = self._stalled
-        if stalled is None or not stalled.settlements:
-            try:
-                settlement()
-                return
-            except Unreadable:
-                stalled = self._stalled = StalledSettlements(self._services, self.backlog)
-        stalled.add(settlement)
-
     def _give_back(self, seq: int, body_bytes: int, due_ms: int, delivered: bool) -> None:
         self.backlog.give_back(seq, body_bytes, due_ms, delivered)
         if due_ms != NEVER:
-            self._watch_expiry()
+            self._upkeep.watch_expiry()
         if self._settings.is_limited:
-            self._limit().trim_soon()
+            self._upkeep.limit().trim_soon()
         self._dispatcher.offer()
 
     def on_requeued(self) -> None:
@@ -347,34 +320,19 @@ class LocalQueue(LocalBackend):
 
     def redeclare(self) -> Future:
         self._queue_expiry.renew()
-        return self._when_caught_up(self._counts)
+        return self._when_caught_up(self._counts, True)
 
     def _counts(self) -> Future:
         if self.is_closed:
             return self.queue.backend.redeclare()
         return resolved((self.backlog.ready, len(self.queue.consumers.all)))
 
-    def _when_caught_up(self, step: Callable[[], Future]) -> Future:
+    def _when_caught_up(self, step: Callable[[], Future], is_use: bool) -> Future:
         """The outcome of `step`, once what should have been dropped by now has been."""
-        scheduler = self._services.scheduler
-        self._expire(A_FEW_US)
-        if self._first_behind(scheduler.now_ms) is None:
+        caught_up = self._upkeep.caught_up()
+        if caught_up is None:
             return step()
-        return self._wait_for(scheduler.chores.run(self._catch_up())).then(lambda _: step())
-
-    def _catch_up(self) -> Steps:
-        now_ms = self._services.scheduler.now_ms
-        while (part := self._first_behind(now_ms)) is not None:
-            if not (yield from part.catch_up()):
-                return
-
-    def _first_behind(self, due_ms: int) -> BacklogChore | None:
-        expiry = self._message_expiry if self.backlog.due_ms <= due_ms else None
-        parts: list[BacklogChore | None] = [self._stalled, expiry, self._dispatcher.limit]
-        for part in parts:
-            if part is not None and part.is_behind():
-                return part
-        return None
+        return (self._wait_for(caught_up) if is_use else caught_up).then(lambda _: step())
 
     def purge(self) -> Future:
         delayed = 0 if self.waiting is None else _purge(self.waiting.backlog)
@@ -384,12 +342,15 @@ class LocalQueue(LocalBackend):
         return self._services.catalog.all_synced(count)
 
     def flush_dead_letters(self, is_patient: bool = True) -> Future:
+        return self._when_caught_up(partial(self._flush_outbox, is_patient), False)
+
+    def _flush_outbox(self, is_patient: bool) -> Future:
         outbox = self._dead_letters.outbox
         return outbox.flush(is_patient) if outbox is not None and outbox.count() else resolved()
 
     def delete(self, if_unused: bool, if_empty: bool) -> Future:
         deletion = partial(self._delete_now, if_unused, if_empty)
-        return self._when_caught_up(partial(self._after_dead_letters, deletion, True))
+        return self._when_caught_up(partial(self._after_dead_letters, deletion, True), True)
 
     def _delete_now(self, if_unused: bool, if_empty: bool) -> Future:
         if self.is_closed and not self.queue.is_deleted:  # the next leader has the dead letters
@@ -402,13 +363,13 @@ class LocalQueue(LocalBackend):
         if self._dead_letters.outbox is None:
             return deletion()
         self._dead_letters.pauses += 1
-        future = self.flush_dead_letters(is_patient).then(lambda _: deletion())
+        future = self._flush_outbox(is_patient).then(lambda _: deletion())
         future.when_ready(self._resume_dead_letters)
         return future
 
     def _resume_dead_letters(self) -> None:
         self._dead_letters.pauses -= 1
-        self._watch_messages()
+        self._upkeep.watch_all()
 
     def _on_deserted(self) -> None:
         self._queue_expiry.is_deserted = True
@@ -416,7 +377,8 @@ class LocalQueue(LocalBackend):
 
     def _on_unused(self) -> None:
         deletion = partial(self._services.catalog.tidy, self._delete_if_unused)
-        self.queue.auto_deletion = self._after_dead_letters(deletion, False)
+        step = partial(self._after_dead_letters, deletion, False)
+        self.queue.auto_deletion = self._when_caught_up(step, False)
 
     def _delete_if_unused(self) -> None:
         """No client has asked for this, so it waits for as long as dead letters do."""
@@ -437,7 +399,7 @@ class LocalQueue(LocalBackend):
         figures.persistent_bytes = backlog.durable_bytes
         figures.received, figures.acknowledged = backlog.received, backlog.acknowledged
         figures.delayed = 0 if self.waiting is None else self.waiting.backlog.ready
-        figures.dead_letters = 0 if self._stalled is None else len(self._stalled.settlements)
+        figures.dead_letters = self._upkeep.count_stalled()
         figures.dead_letters += 0 if outbox is None else outbox.count()
         for each in self.backlogs():
             if each is not None:
@@ -447,13 +409,7 @@ class LocalQueue(LocalBackend):
 
     def on_settings_changed(self) -> None:
         self._queue_expiry.renew()
-        self._watch_messages()
-
-    def _watch_messages(self) -> None:
-        """It trims in a chore, because in an import a later policy may outrank this one."""
-        self._watch_expiry()
-        if self._settings.is_limited and not self.is_closed and self._limit().is_exceeded(0, 0):
-            self._limit().trim_later()
+        self._upkeep.watch_all()
 
     def backlogs(self) -> list[Backlog | None]:
         """Those of its messages, its dead letters and its retries."""
@@ -473,7 +429,7 @@ class LocalQueue(LocalBackend):
 
     def on_messages_added(self) -> None:
         """Its backlogs have been given messages by another way than a publish."""
-        self._watch_expiry()
+        self._upkeep.watch_expiry()
         self._dispatcher.offer()
         if self._dead_letters.outbox is not None:
             self._dead_letters.outbox.work_soon()
@@ -495,8 +451,8 @@ class LocalQueue(LocalBackend):
         self.is_closed = True
         self._queue_expiry.stop()
         self._dispatcher.stop(Deleted(self.queue.describe()))
-        parts: list[BacklogChore | None] = [self._message_expiry, self._dispatcher.limit]
-        for part in [*parts, self._stalled, self._dead_letters.outbox, self.waiting]:
+        self._upkeep.stop()
+        for part in self._dead_letters.outbox, self.waiting:
             if part is not None:
                 part.stop()
 

@@ -1,6 +1,7 @@
 """Rejections and returns that wait, in order, because a message of theirs can't be read now.
 
-Their messages are still out, so a stop, a crash or a change of leader makes them ready again.
+Those from another node also wait here for a turn that has time for them. Their messages are
+still out, so a stop, a crash or a change of leader makes them ready again.
 """
 
 # Compiled with mypyc.

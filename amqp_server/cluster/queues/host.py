@@ -159,7 +159,7 @@ class Host(Receipts):
 
     def on_settle(self, seq: int, how: int) -> None:
         delivery = self._lent.pop(seq)
-        delivery.settle(how)
+        self._leader.settle_for_peer(delivery, how)
         self.queue.counters.ack += how == ACKNOWLEDGE
         consumer = delivery.consumer
         if isinstance(consumer, PeerConsumer) and not consumer.no_ack:

@@ -8,6 +8,7 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
+from amqp_server.broker.queues.backend import Delivery
 from amqp_server.broker.queues.consumers import Consumer
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.routing.receipts import FAILED, FINAL, Receipt
@@ -118,6 +119,14 @@ class LeaderQueue(LocalQueue):
         return Receipt(super().publish(message, summary, past_limit).outcome, replicator.safe())
 
     def barrier(self) -> Future:
+        if self._upkeep.count_stalled():
+            return self._when_caught_up(self._barrier_if_leading, False)
+        return self._barrier()
+
+    def _barrier_if_leading(self) -> Future:
+        return resolved(FAILED) if self.is_closed else self._barrier()
+
+    def _barrier(self) -> Future:
         return all_of([*self.queue.deletions(), self.replicator.safe()])
 
     def _after_purge(self, count: int) -> Future:
@@ -149,6 +158,11 @@ class LeaderQueue(LocalQueue):
             self.replicator.record_consumer()
 
     # What other nodes ask
+
+    def settle_for_peer(self, delivery: Delivery, how: int) -> None:
+        """That node can't tell what a rejection costs here, so it may send any number at once."""
+        if not self.is_closed:
+            self._settle(delivery, how, True)
 
     def request(self, name: str, arguments: list[Any]) -> Future:
         """Do what `RemoteQueue.request` asks for on another node."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import ChainMap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -38,6 +39,7 @@ _KEYS: dict[str, Check] = {
 }
 _DEAD_LETTER_KEY = "dead-letter-routing-key"
 _GROUP_SIZE = "target-group-size"
+_RANK = attrgetter("rank")
 
 
 def _check_mirrors(definition: dict[str, object]) -> str | None:
@@ -92,12 +94,35 @@ class Policy:
         return self.apply_to in covering
 
 
+class _Index:
+    """Finds the policies that may match a name, without a search by any pattern."""
+
+    def __init__(self, policies: Iterable[Policy]) -> None:
+        self._by_prefix: dict[str, list[Policy]] = {}
+        self._others: list[tuple[str, Policy]] = []
+        for policy in sorted(policies, key=_RANK):
+            if policy.regex.is_anchored:
+                self._by_prefix.setdefault(policy.regex.required_text, []).append(policy)
+            else:
+                self._others.append((policy.regex.required_text, policy))
+        self._lengths = set(map(len, self._by_prefix))
+
+    def candidates(self, name: str) -> list[Policy]:
+        """By rank."""
+        found = [policy for text, policy in self._others if text in name]
+        count = len(found)
+        for length in self._lengths:
+            if length <= len(name):
+                found += self._by_prefix.get(name[:length], ())
+        return found if len(found) == count else sorted(found, key=_RANK)
+
+
 class PolicyTable:
     """Policies, of which at most one applies to any name."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Policy] = {}
-        self._ranked: list[tuple[str, Policy]] | None = None  # each after its required text
+        self._index: _Index | None = None
 
     def copy(self) -> PolicyTable:
         other = PolicyTable()
@@ -108,23 +133,21 @@ class PolicyTable:
         """Say whether that is a change."""
         if self.by_name.get(policy.name) == policy:
             return False
-        self.by_name[policy.name], self._ranked = policy, None
+        self.by_name[policy.name], self._index = policy, None
         return True
 
     def remove(self, name: str) -> None:
         self.by_name.pop(name, None)
-        self._ranked = None
+        self._index = None
 
     def choosing(self, target: str, name: str, known: Policy | None = None) -> Steps:
         """Return the match with the highest priority, and among equals the first by name.
 
         `known` is a policy that matches, and needn't be in this table. A step is one search.
         """
-        if self._ranked is None:
-            ranked = sorted(self.by_name.values(), key=attrgetter("rank"))
-            self._ranked = [(policy.regex.required_text, policy) for policy in ranked]
+        index = self._index = self._index or _Index(self.by_name.values())
         in_doubt: list[Policy] = []
-        for policy in [each for text, each in self._ranked if text in name] if name else []:
+        for policy in index.candidates(name) if name else []:
             if known is not None and known.rank <= policy.rank:
                 break
             if policy.covers(target):

@@ -127,15 +127,15 @@ class VirtualHost:
         self.broker.version += 1
 
     def delete_exchange(self, exchange: Exchange) -> None:
-        steps = self._deleting_exchange(exchange)
-        self._delete(exchange, len(exchange.bindings) + len(exchange.inbound), steps)
+        self._delete(exchange, self._deleting_exchange(exchange))
 
     def _deleting_exchange(self, exchange: Exchange) -> Steps:
         if self.has(exchange):
-            yield from self._unlinking(exchange, self._remove_exchange(exchange))
+            self._remove_exchange(exchange)
+            yield from self._unlinking(exchange)
 
-    def _remove_exchange(self, exchange: Exchange) -> list[Binding]:
-        """Return its bindings, which are left to be unlinked."""
+    def _remove_exchange(self, exchange: Exchange) -> None:
+        """Its bindings are left to be unlinked."""
         del self.exchanges[exchange.name]
         self.catalog.undefine(exchange.definition.key(), exchange.durable)
         self._note_stored(exchange)
@@ -143,7 +143,6 @@ class VirtualHost:
             exchange.delay.drop_messages()
         self.broker.quota.count("exchange", exchange.name, exchange.definition.arguments, -1)
         self.broker.version += 1
-        return list(exchange.bindings.values()) + list(exchange.inbound)
 
     def add_queue(self, queue: Queue, owner: Session | None = None) -> None:
         policy = self.policy_updates.choose(queue.type.policy_target, queue.name)
@@ -163,7 +162,7 @@ class VirtualHost:
         self.broker.version += 1
 
     def delete_queue(self, queue: Queue) -> None:
-        self._delete(queue, len(queue.inbound), self.deleting_queue(queue))
+        self._delete(queue, self.deleting_queue(queue))
 
     def deleting_queue(self, queue: Queue) -> Steps:
         del self.queues[queue.name]
@@ -176,24 +175,24 @@ class VirtualHost:
         self._note_stored(queue)
         queue.on_deleted()
         self.broker.version += 1
-        yield from self._unlinking(queue, list(queue.inbound))
+        yield from self._unlinking(queue)
 
-    def _delete(self, thing: Destination, binding_count: int, steps: Steps) -> None:
+    def _delete(self, thing: Destination, steps: Steps) -> None:
         self.catalog.claim()
-        if binding_count > _FEW_BINDINGS:
+        if _has_many_bindings(thing):
             self.catalog.spread(steps, thing.durable)
         else:
             run_through(steps)
 
-    def _unlinking(self, deleted: Destination, bindings: list[Binding]) -> Steps:
-        if len(bindings) <= _FEW_BINDINGS:
-            self._unlink_all(bindings)
+    def _unlinking(self, deleted: Destination) -> Steps:
+        if not _has_many_bindings(deleted):
+            self._unlink_all([deleted])
             return
         ended = Future()
         token = self.catalog.reserve(deleted.kind, self.name, deleted.name, ended)
-        while bindings:
+        while (binding := _pop_binding(deleted)) is not None:
+            self._unlink_all(self._unlink(binding))
             yield None
-            self._unlink_all([bindings.pop()])
         self.catalog.release(token)
         ended.resolve()
 
@@ -217,16 +216,15 @@ class VirtualHost:
         binding = like.source.bindings.get(like.identity())
         if binding is not None:
             self.catalog.claim()
-            self._unlink_all([binding])
+            self._unlink_all(self._unlink(binding))
 
-    def _unlink_all(self, bindings: list[Binding]) -> None:
-        """Those that are still there. Auto-delete exchanges go with their last binding."""
-        while bindings:
-            binding = bindings.pop()
-            if binding in binding.destination.inbound:
-                self._unlink(binding)
-                if self._is_unused(binding.source):
-                    bindings.extend(self._remove_exchange(binding.source))
+    def _unlink_all(self, deleted: list[Destination]) -> None:
+        while deleted:
+            binding = _pop_binding(deleted[-1])
+            if binding is None:
+                deleted.pop()
+            else:
+                deleted.extend(self._unlink(binding))
 
     def _is_unused(self, exchange: Exchange) -> bool:
         return (
@@ -236,14 +234,19 @@ class VirtualHost:
             and self.has(exchange)
         )
 
-    def _unlink(self, binding: Binding) -> None:
-        del binding.source.bindings[binding.identity()]
-        del binding.destination.inbound[binding]
+    def _unlink(self, binding: Binding) -> list[Destination]:
+        """An auto-delete exchange goes with its last binding. Return it, to be unlinked in turn."""
+        binding.source.bindings.pop(binding.identity(), None)
+        binding.destination.inbound.pop(binding, None)
         self.broker.quota.count("binding", binding.routing_key, binding.arguments, -1)
         binding.destination.topic_bindings -= binding.source.routing_type == "topic"
         binding.source.router.unbind(binding.rule)
         self.catalog.undefine(binding.storage_key(), binding.is_durable())
         self.broker.version += 1
+        if not self._is_unused(binding.source):
+            return []
+        self._remove_exchange(binding.source)
+        return [binding.source]
 
     def set_policy(self, policy: Policy) -> None:
         """It comes into force in later turns; see `PolicyUpdates`."""
@@ -283,6 +286,18 @@ class VirtualHost:
             yield None
         self.catalog.undefine(vhost_key(self.name))
         self.catalog.note_stored("vhost", self.name)
+
+
+def _has_many_bindings(thing: Destination) -> bool:
+    outbound = len(thing.bindings) if isinstance(thing, Exchange) else 0
+    return len(thing.inbound) + outbound > _FEW_BINDINGS
+
+
+def _pop_binding(thing: Destination) -> Binding | None:
+    """Those that lead to it come first, so that messages soon stop coming."""
+    if thing.inbound:
+        return thing.inbound.popitem()[0]
+    return thing.bindings.popitem()[1] if isinstance(thing, Exchange) and thing.bindings else None
 
 
 def open_queue(

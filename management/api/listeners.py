@@ -4,7 +4,7 @@ import importlib
 import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 96  # more wait in the kernel's queue
 _PAUSE_S = 0.1
+# By the first pattern or streamed response, which would hold up clients for tens of milliseconds.
+_LOADED_ON_FIRST_USE = ("regex", "amqp_server.broker.patterns.pcre", "anyio._backends._trio")
 
 
 @asynccontextmanager
@@ -88,7 +90,9 @@ class HttpListeners:
     async def _load(self) -> "HttpServer":
         async with self._loading:
             if self._server is None:
-                await trio.to_thread.run_sync(_import_whole, "regex")  # or a turn would load it
+                for name in _LOADED_ON_FIRST_USE:
+                    with suppress(ImportError):
+                        await trio.to_thread.run_sync(_import_whole, name)
                 module = await trio.to_thread.run_sync(
                     _import_whole, "amqp_server.management.api.http_server"
                 )

@@ -84,6 +84,8 @@ def read_patterns(item: Fields, *rights: str) -> Patterns:
 
 def trying_pattern(policy: Policy, vhost: VirtualHost) -> Steps:
     """Refuse a policy whose pattern takes too long on a name that is in use."""
+    if not policy.regex.may_backtrack:
+        return
     text = policy.regex.required_text
     for things in vhost.queues, vhost.exchanges:
         names = list(things)

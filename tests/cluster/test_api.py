@@ -203,3 +203,17 @@ def test_a_users_rights_hold_on_the_node_that_a_request_is_passed_to(api, pair, 
         assert limited.request("POST", "nodes", "n1", "drain").status_code == 401
         assert limited.request("DELETE", "nodes", "n1").status_code == 401
     eventually(lambda: api.get("queues", "/", name).get("messages"), 1)
+
+
+def test_a_policy_is_answered_for_once_it_is_in_force_on_another_nodes_queues(api, far):
+    prefix = unique_name()
+    slow = [{"name": f"{'a' * 80}!{number}"} for number in range(100)]  # they lengthen the pass
+    api.put("policies", "/", prefix, pattern="^(a|aa)+$", definition={"max-length": 1})
+    api.post("definitions", "/", queues=slow)
+    far.queue_declare(prefix, arguments={"x-queue-leader-locator": "client-local"})
+    api.put("policies", "/", f"{prefix}-ttl", pattern=prefix, definition={"message-ttl": 0})
+    publish(far, prefix, b"expires at once")
+    assert drain_bodies(far, prefix) == []
+    api.delete("policies", "/", prefix)
+    for queue in slow:
+        api.delete("queues", "/", queue["name"])

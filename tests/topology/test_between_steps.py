@@ -4,6 +4,7 @@ The broker runs in this process, so that a test can stop wherever it is interrup
 """
 
 import random
+import re
 from functools import partial
 
 import pytest
@@ -12,7 +13,6 @@ from storage.simulation.node import count_steps
 
 from amqp_server.broker import topology
 from amqp_server.broker.auth.users import FULL_ACCESS
-from amqp_server.broker.catalog import run_through
 from amqp_server.broker.policies import Policy
 from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.session import Session
@@ -148,7 +148,7 @@ def test_policies_that_change_during_a_pass_end_up_in_force(bench, seed):
         if name in vhost.policies and draw.random() < 0.4:
             vhost.delete_policy(name)
         else:
-            pattern = draw.choice(["^q1", "1$", "q", "[2-5]", "^none"])
+            pattern = draw.choice(["^q1", "^q", "^q12", "1$", "q", "[2-5]", "^none"])
             vhost.set_policy(Policy(name, pattern, {"max-length": number}, draw.randrange(3)))
         bench.declare(f"q{20 + number}")
         for _ in range(draw.randrange(12)):
@@ -156,8 +156,8 @@ def test_policies_that_change_during_a_pass_end_up_in_force(bench, seed):
     bench.settle()
     assert len(vhost.queues) == 80
     for name, queue in vhost.queues.items():
-        choosing = vhost.policy_updates.table.choosing(queue.type.policy_target, name)
-        assert queue.policy == run_through(choosing)
+        matches = [each for each in vhost.policies.values() if re.search(each.pattern, name)]
+        assert queue.policy == min(matches, key=lambda it: (-it.priority, it.name), default=None)
 
 
 def test_a_declare_under_many_policies_takes_several_turns(bench):

@@ -81,6 +81,8 @@ def test_a_large_document_with_a_bad_end_is_refused(end):
         (r"a\.?", "a"),
         (r"^a\.b$", "a.b"),
         ("ab|c", "c"),
+        ("^ab|c", "xc"),
+        ("ab$", "xab"),
         ("ab.c", "abxc"),
         ("(?i)ab", "AB"),
     ],
@@ -89,3 +91,4 @@ def test_the_quick_check_of_a_pattern_turns_away_no_match(pattern, name):
     stored = StoredPattern(pattern)
     assert stored.search(name)
     assert stored.required_text in name
+    assert name.startswith(stored.required_text) or not stored.is_anchored

@@ -72,23 +72,25 @@ def problem_with(pattern: str) -> str | None:
     return compiled if isinstance(compiled, str) else None
 
 
-def _required_text(pattern: str) -> str:
-    """Text that is in every name which the pattern matches. It is empty if none is obvious."""
+def _split(pattern: str) -> tuple[str, str]:
+    """Text that is in every name which the pattern matches, and the pattern's rest after that."""
     literal = _LEADING_LITERAL.match(pattern)
     if literal is None or "|" in pattern:
-        return ""
+        return "", pattern
     text, rest = literal[1].replace("\\", ""), pattern[literal.end() :]
-    return text if rest in ("", "$") or rest[0] in ".[" else text[:-1]  # that may be optional
+    is_whole = rest in ("", "$") or rest[0] in ".["  # or its last character may be optional
+    return text if is_whole else text[:-1], rest
 
 
 class StoredPattern:
     """A pattern that may be one which this release refuses. It stays compiled while it is kept."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
         self._compiled = None if text == EVERYTHING else _compiled(text)
-        # Looking for this first is a hundred times quicker than a search.
-        self.required_text = _required_text(text) if isinstance(self._compiled, Pattern) else ""
+        required, rest = ("", text) if isinstance(self._compiled, str) else _split(text)
+        self.required_text = required  # looking for it is a hundred times quicker than a search
+        self.is_anchored = bool(required) and text.startswith("^")  # names start with that text
+        self.may_backtrack = rest not in ("", "$", EVERYTHING)
 
     def search(self, name: str) -> bool | None:
         return True if self._compiled is None else _search(self._compiled, name)

@@ -264,8 +264,7 @@ class ClientChannel(Job):
         raise NotImplementedError
 
     def note_taking(self, queue: Queue) -> None:
-        """A dead letter may be stored also if its own queue is not durable."""
-        if queue.durable or queue.settings.dead_letter_exchange is not None:
+        if queue.stores_settlements():
             self.may_have_stored = True
 
     def safe_position(self) -> int:

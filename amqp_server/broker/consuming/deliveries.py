@@ -90,7 +90,7 @@ class Deliveries:
         futures = [queue.backend.barrier() for queue in touched]
         unfinished = self.settler.unfinished()
         if unfinished is not None:
-            is_stored = any(queue.durable for queue in self.queues())
+            is_stored = any(queue.stores_settlements() for queue in self.queues())
             futures.append(unfinished.then(partial(self._later_barriers, is_stored)))
         return futures
 

@@ -82,6 +82,10 @@ class Queue(Destination):
             return not isinstance(self.backend, Deleted)
         return self.local.is_mirrored()
 
+    def stores_settlements(self) -> bool:
+        """Whether it may. A dead letter can be stored also if its own queue is not durable."""
+        return self.durable or self.settings.dead_letter_exchange is not None
+
     def deletions(self) -> list[Future]:
         """The last attempt to delete it as unused, if there has been one."""
         return [] if self.auto_deletion is None else [self.auto_deletion]

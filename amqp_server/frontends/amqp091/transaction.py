@@ -118,9 +118,7 @@ class Transaction:
         return deliveries.settler.run(steps, requeued_to, self._is_stored or self._settles_stored())
 
     def _settles_stored(self) -> bool:
-        """A dead letter may be stored also if its own queue is not."""
-        queues = [each.queue for each in self.postponed.sources]
-        return any(it.durable or it.settings.dead_letter_exchange is not None for it in queues)
+        return any(each.queue.stores_settlements() for each in self.postponed.sources)
 
     def _publish_next(self) -> int:
         """Returns what that has cost."""

@@ -157,7 +157,7 @@ class ClientConnection:
 
     def resume(self) -> None:
         self.flow.is_paused = False
-        self.scheduler.soon(Callback(lambda: self.receive(b"")))
+        self.scheduler.wake(Callback(lambda: self.receive(b"")))
         self.touch()
 
     def has_waiting_channel(self) -> bool:
@@ -179,6 +179,12 @@ class ClientConnection:
         self.state = FINISHING
         self.pause()
         self._deadline.cancel()
+
+    def stop_delivering(self) -> None:
+        """The client has gone, but its last input is unread. Others get the messages meanwhile."""
+        for channel in self.open_channels():
+            for consumer in channel.deliveries.consumers.values():
+                consumer.stop_receiving()
 
     def force_close(self, reason: str) -> None:
         self.fail(FatalError(ReplyCode.CONNECTION_FORCED, reason))

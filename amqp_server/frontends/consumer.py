@@ -39,6 +39,9 @@ class ClientConsumer(Consumer):
         self._is_announced = True
         self.queue.wake(self)
 
+    def stop_receiving(self) -> None:
+        self._is_announced = False
+
     def has_room(self) -> bool:
         if not (self._is_announced and super().has_room()):
             return False

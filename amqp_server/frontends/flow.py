@@ -8,6 +8,7 @@ Every buffer that a client can fill has its bound here. Channels keep the counts
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 from amqp_server.broker.broker import Broker
@@ -115,8 +116,7 @@ class Flow:
         """A publish has met an alarm."""
         if not self.is_blocked:
             self.is_blocked = True
-            self._unblock = self._on_unblocked
-            self._broker.alarms.when_lifted(self._unblock)
+            self._await_lifting()
             self.is_told_of_hang = False
             self._on_blocked(" and ".join(self._broker.alarms.reasons.values()))
 
@@ -133,9 +133,19 @@ class Flow:
         if self._awaits_paging or self._awaited_position > self._scheduler.journal.synced:
             self.block()
 
-    def _on_unblocked(self) -> None:
-        self.is_blocked, self._unblock = False, None
-        self._on_blocked(None)
+    def _await_lifting(self) -> None:
+        self._unblock = partial(self._scheduler.wake, Callback(self._on_lifted))
+        self._broker.alarms.when_lifted(self._unblock)
+
+    def _on_lifted(self) -> None:
+        """Thousands are unblocked one by one, and the first may raise the alarm again."""
+        if self._unblock is None:
+            return
+        if self._broker.alarms.is_raised:
+            self._await_lifting()
+        else:
+            self.is_blocked, self._unblock = False, None
+            self._on_blocked(None)
 
     def stop(self) -> None:
         """The connection has no more channels."""

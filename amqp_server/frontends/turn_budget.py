@@ -49,4 +49,4 @@ class TurnBudget:
         self._spent = 0
         waiting, self._waiting = self._waiting, []
         for job in waiting:
-            self._scheduler.soon(job)
+            self._scheduler.wake(job)

@@ -3,6 +3,9 @@
 One Trio task runs all turns. It has a poller of its own, because a task switch for each socket
 would cost more than the messages do. While clients keep it busy it waits in that poller, and
 lets Trio's other tasks run between slices of a few milliseconds.
+
+A turn reads for a limited time. Sockets that don't fit wait in a line, in order. While that is
+long, those that had little to say last time may pass it.
 """
 
 # Compiled with mypyc.
@@ -14,16 +17,18 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
 from amqp_server.runtime.clock import Clock
 from amqp_server.runtime.pacing import PERIOD_S
-from amqp_server.runtime.poller import READ, WRITE, make_poller
+from amqp_server.runtime.poller import HANG_UP, READ, WRITE, make_poller
 from amqp_server.runtime.scheduler import Scheduler
 
 _ROUNDS: Final = 4  # of delivering and sending, so that queues drain before more is read
+_READING_S: Final = 0.003
+_SHORT_LINE: Final = 2  # no one passes it
 _POLL_S: Final = 0.00004
 _SHORT_WAIT_S: Final = 0.00007  # which includes being woken
 _SHORT_WAITS: Final = 8  # in a row, before polling is worth its processor time
@@ -42,27 +47,63 @@ class Watcher:
         self.loop = loop
         self._descriptor = descriptor
         self.events = 0
+        self.is_heavy = False  # it had much to say last time, so it passes no line
+        self._poller: Any = loop.poller
 
     def watch(self, events: int) -> None:
         """Be told of these events from now on. Watch none before closing the descriptor."""
         if events == self.events:
             return
-        loop = self.loop
+        loop, polled = self.loop, events | (HANG_UP if events & READ else 0)
         if not events:
-            loop.poller.unregister(self._descriptor)
+            self._poller.unregister(self._descriptor)
             del loop.watchers[self._descriptor]
         elif self.events:
-            loop.poller.modify(self._descriptor, events)
+            self._poller.modify(self._descriptor, polled)
         else:
-            loop.poller.register(self._descriptor, events)
+            self._poller.register(self._descriptor, polled)
             loop.watchers[self._descriptor] = self
         self.events = events
+
+    def move_to(self, poller: Any) -> None:
+        """Be polled there from now on: by the loop, or in a `Lane`."""
+        events = self.events
+        self.watch(0)
+        self._poller = poller
+        self.watch(events)
 
     def on_ready(self, events: int) -> None:
         raise NotImplementedError
 
+    def on_hang_up(self) -> None:
+        """The other end has gone, and this must wait in a long line before it is served."""
+
     def flush(self) -> None:
         """Called at the end of the turn on those in the loop's `touched`."""
+
+
+def _to_try(watcher: Watcher, events: int) -> int:
+    """An error or a hang-up shows in whatever it tries."""
+    return watcher.events if events & ~(READ | WRITE) else events
+
+
+class Line:
+    """Watchers that are ready and have yet to be served, in order."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Watcher, int] = {}
+
+    def add(self, watcher: Watcher, events: int) -> None:
+        has_gone = events & ~(READ | WRITE) != 0
+        if has_gone and len(self.waiting) > _SHORT_LINE and watcher not in self.waiting:
+            watcher.on_hang_up()
+        self.waiting[watcher] = events
+
+    def serve_first(self) -> None:
+        watcher = next(iter(self.waiting))
+        events = _to_try(watcher, self.waiting.pop(watcher)) & watcher.events
+        if events:
+            watcher.on_ready(events)
 
 
 class Mailbox(Watcher):
@@ -109,6 +150,7 @@ class Loop:
         self._poll: Callable[[float], list[tuple[int, int]]] = self.poller.poll
         self._served_s = self._slice_end_s = self._short_until_s = 0.0
         self._short_waits = 0
+        self._line = Line()
         self.touched: list[Watcher] = []
         self.before_sending: Callable[[], None] = lambda: None
         self.mailbox = Mailbox(self)
@@ -117,7 +159,7 @@ class Loop:
         scheduler = self.scheduler
         if scheduler.has_jobs() or self.touched or scheduler.chores.has_work():
             return True
-        return scheduler.next_timer_ms() <= scheduler.now_ms
+        return len(self._line.waiting) > 0 or scheduler.next_timer_ms() <= scheduler.now_ms
 
     def quiet_s(self) -> float:
         """How long no descriptor had been ready when this turn began."""
@@ -164,10 +206,10 @@ class Loop:
         paced, self.paced = self.paced, []
         for each in paced:  # first, since what they have was sent first
             each.on_ready(READ)
-        for descriptor, events in ready:
-            watcher = self.watchers.get(descriptor)
-            if watcher is not None:  # an error or a hang-up shows in whatever it tries
-                watcher.on_ready(watcher.events if events & ~(READ | WRITE) else events)
+        if len(ready) > 1 or self._line.waiting:
+            self._serve_in_time(ready)
+        elif ready:
+            self._serve(ready[0][0], ready[0][1])
         scheduler.run_timers()
         if chores.has_work():
             self._send()  # answers don't wait for the chores
@@ -177,6 +219,31 @@ class Loop:
             if not scheduler.has_jobs():
                 break
         return len(ready) + len(paced) > 0
+
+    def _serve(self, descriptor: int, events: int) -> None:
+        watcher = self.watchers.get(descriptor)
+        if watcher is not None:
+            watcher.on_ready(_to_try(watcher, events))
+
+    def _serve_in_time(self, ready: list[tuple[int, int]]) -> None:
+        """A line moves on in each turn, however many pass it."""
+        line, until_s = self._line, self.woken_s + _READING_S
+        waiting, has_time = len(line.waiting), True
+        for descriptor, events in ready:
+            watcher = self.watchers.get(descriptor)
+            if watcher is None:
+                continue
+            if has_time and (not waiting or (waiting > _SHORT_LINE and not watcher.is_heavy)):
+                if waiting:
+                    line.waiting.pop(watcher, None)
+                watcher.on_ready(_to_try(watcher, events))
+                has_time = _NOW_S() < until_s
+            else:
+                line.add(watcher, events)
+        has_time = waiting > 0
+        while has_time and line.waiting:
+            line.serve_first()
+            has_time = _NOW_S() < until_s
 
     def _send(self) -> None:
         self.scheduler.run_jobs()

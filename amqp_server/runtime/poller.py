@@ -13,6 +13,7 @@ from typing import Any, Final
 
 READ: Final = 1  # the values of EPOLLIN and EPOLLOUT
 WRITE: Final = 4
+HANG_UP: Final = 0x2000  # EPOLLRDHUP; other systems report only that there is something to read
 
 
 def _for_selector(events: int) -> int:

@@ -8,6 +8,7 @@ Whoever drives the turn sets `now_ms` and calls the `run_` methods. No other clo
 from __future__ import annotations
 
 import heapq
+from collections import deque
 from collections.abc import Callable
 from typing import Final
 
@@ -16,6 +17,8 @@ from amqp_server.persistence.store import Store
 from amqp_server.runtime.chores import Chore, Chores
 
 _SURE_TIMERS: Final = 64  # fire in each turn, also if it has no time left
+_SURE_WAKINGS: Final = 2
+_SEND_S: Final = 0.00001  # for the answer to a client that is woken, at the end of the turn
 
 
 class Job:
@@ -100,6 +103,7 @@ class Scheduler:
         self.on_bug: Callable[[Exception], None] = _raise  # a server ends its process instead
         self._jobs: list[Job] = []
         self._input_jobs: list[Job] = []
+        self._wakings = _Wakings(self)
         self._timers: dict[int, Timer] = {}
         self._heap: list[tuple[int, int]] = []  # (due_ms, ticket), also of cancelled timers
         self._next_ms = NEVER
@@ -114,6 +118,12 @@ class Scheduler:
         if not job.is_scheduled:
             job.is_scheduled = True
             (self._input_jobs if job.handles_input else self._jobs).append(job)
+
+    def wake(self, job: Job) -> None:
+        """`soon` for a client that has waited. If many are woken at once, some run later."""
+        if not job.is_scheduled:
+            job.is_scheduled = True
+            self._wakings.add(job)
 
     def has_jobs(self) -> bool:
         return len(self._jobs) + len(self._input_jobs) > 0
@@ -213,6 +223,52 @@ class Scheduler:
             heapq.heappush(self._heap, entry)
         self._next_ms = self._heap[0][0] if self._heap else NEVER
         return is_late and not self._has_late_timers
+
+
+class _Wakings(Chore):
+    """Those that don't fit in their turn are *late*. Clients woken afterwards may pass them."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self.waits_for_disk = False
+        self._scheduler = scheduler
+        self._job = Callback(self._run_new)
+        self._new: deque[Job] = deque()
+        self._late: deque[Job] = deque()
+        self._is_stepping = False
+
+    def add(self, job: Job) -> None:
+        if self._is_stepping:
+            self._late.append(job)
+        else:
+            self._new.append(job)
+            self._scheduler.soon(self._job)
+
+    def _run_new(self) -> None:
+        jobs, self._new = self._new, deque()
+        self._run(jobs, _SURE_WAKINGS)
+        if jobs:
+            self._late.extend(jobs)
+            self._scheduler.chores.start(self)
+
+    def step(self) -> bool:
+        self._is_stepping = True
+        self._run(self._late, 1)
+        self._is_stepping = False
+        return len(self._late) > 0
+
+    def _run(self, jobs: deque[Job], sure: int) -> None:
+        chores = self._scheduler.chores
+        while jobs:
+            if sure > 0:
+                sure -= 1
+            elif chores.has_time():
+                chores.reserve(_SEND_S)
+            else:
+                return
+            job = jobs.popleft()
+            job.is_scheduled = False
+            job.run()
 
 
 class _LateTimers(Chore):

@@ -14,29 +14,34 @@ import ssl
 from collections.abc import Callable
 from typing import Final
 
-from amqp_server.frontends.base import CLOSED, ClientConnection
-from amqp_server.runtime.loop import Loop, Watcher
+from amqp_server.frontends.base import CLOSED, OPEN, ClientConnection
+from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.pacing import Pace
 from amqp_server.runtime.poller import READ, WRITE
 from amqp_server.runtime.scheduler import Timer
+from amqp_server.server.seating import Guest, Seating
 from amqp_server.server.tls import TlsFilter
 from amqp_server.server.transport import Transport
 
 _READ_BYTES: Final = 256 * 1024  # a connection's share of one turn
-_FEW_LINKS: Final = 16
+_LIGHT_BYTES: Final = 4096
+_FEW_LINKS: Final = 18
 _LINGER_MS: Final = 3000
 
 
-class ClientLink(Watcher):
+class ClientLink(Guest):
     def __init__(
         self,
         loop: Loop,
+        seating: Seating,
         sock: socket.socket,
         tls: TlsFilter | None,
         connect: Callable[[Callable[[], None]], ClientConnection],
         on_close: Callable[[ClientLink], None],
     ) -> None:
         super().__init__(loop, sock.fileno())
+        self._seating = seating
+        self._is_opening = True
         self._on_close = on_close
         self._socket = sock
         self._recv = sock.recv
@@ -50,6 +55,7 @@ class ClientLink(Watcher):
         self._transport = Transport(sock, tls, self.connection.output)
         if tls is None:
             self.connection.heartbeat.before_tick = self._doze
+        self.move_to(seating.opening.members)
         self.watch(READ)
 
     def _doze(self) -> None:
@@ -77,12 +83,18 @@ class ClientLink(Watcher):
         if events & WRITE:
             self.connection.touch()
         if events & READ:
+            if not (self.is_seated or self._is_opening):
+                self._seating.note_read(self)
+            self.read_s = self.loop.woken_s
             if self._ignored_bytes:
                 self._ignore(0)
             if self.loop.can_pace:
                 self._read_at_pace()
             else:
                 self._read()
+
+    def on_hang_up(self) -> None:
+        self.connection.stop_delivering()
 
     def _read_at_pace(self) -> None:
         pace, loop = self._pace, self.loop
@@ -111,6 +123,7 @@ class ClientLink(Watcher):
         except OSError as error:
             self._lose(str(error.strerror))
             return 0
+        self.is_heavy = len(data) > _LIGHT_BYTES
         self._receive(data)  # outside the `try`: an `OSError` in the broker is not the socket's
         return len(data)
 
@@ -147,6 +160,9 @@ class ClientLink(Watcher):
             return
         if connection.state == CLOSED:
             self._linger.set_by(self.loop.scheduler.now_ms + _LINGER_MS)
+        elif self._is_opening and connection.state == OPEN:
+            self._is_opening = False
+            self._seating.admit(self)
         wants_input = connection.state == CLOSED or connection.flow.wants_input()
         wakes = wants_input and not self._pace.is_paced
         self.watch((READ if wakes else 0) | (WRITE if has_more else 0))
@@ -173,5 +189,6 @@ class ClientLink(Watcher):
             self._linger.stop()
             self.connection.detach()
             self.watch(0)
+            self._seating.remove(self)
             self._socket.close()
             self._on_close(self)

@@ -20,6 +20,7 @@ from amqp_server.runtime.loop import Loop, Watcher
 from amqp_server.runtime.poller import READ
 from amqp_server.runtime.scheduler import Timer
 from amqp_server.server.client_link import ClientLink
+from amqp_server.server.seating import Seating
 from amqp_server.server.settings import DEFAULT_PORTS, Settings, StartupError
 from amqp_server.server.tls import TlsFilter, server_context
 
@@ -27,7 +28,7 @@ log = limited_log(__name__)
 
 RESERVED_DESCRIPTORS = 160  # for the data directory and the HTTP API
 _WANTED_DESCRIPTORS = 1 << 20
-_ACCEPTS_PER_TURN = 32
+_MAX_ACCEPTS = 32  # between two polls of the lane, so that handshakes keep up
 _PAUSE_MS = 100
 _KEEPALIVE_IDLE_S = 60
 
@@ -109,6 +110,7 @@ class ClientLinks:
         self.logins = logins
         self.heartbeat_s = heartbeat_s
         self.all: dict[ClientLink, None] = {}
+        self.seating = Seating(loop)
         self.accepted = 0
         self._is_refusing = False
         raise_descriptor_limit()
@@ -137,8 +139,13 @@ class ClientLinks:
         tls = None if port.tls is None else TlsFilter(port.tls)
         peer = ClientInfo(remote[0], remote[1], local[0], local[1], uses_tls=tls is not None)
         connect = partial(PROTOCOLS[port.scheme], self.broker, self.logins, peer, self.heartbeat_s)
-        self.all[ClientLink(self.loop, sock, tls, connect, self.all.pop)] = None
+        self.all[ClientLink(self.loop, self.seating, sock, tls, connect, self.all.pop)] = None
         self.accepted += 1
+
+    def close(self) -> None:
+        for link in list(self.all):
+            link.close()
+        self.seating.close()
 
 
 class Listener(Watcher):
@@ -148,10 +155,11 @@ class Listener(Watcher):
         self._port = port
         self._pause = Timer(links.loop.scheduler, lambda: self.watch(READ))
         port.socket.setblocking(False)
+        self.move_to(links.seating.opening.members)
         self.watch(READ)
 
     def on_ready(self, events: int) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(_MAX_ACCEPTS):
             try:
                 sock, _ = self._port.socket.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -164,8 +172,10 @@ class Listener(Watcher):
                 self._links.add(sock, self._port)
             except OSError:
                 sock.close()
+            if not self.loop.scheduler.chores.has_time():
+                return
 
     def close(self) -> None:
-        self._pause.cancel()
+        self._pause.stop()
         self.watch(0)
         self._port.socket.close()

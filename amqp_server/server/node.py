@@ -155,8 +155,7 @@ class Node:
             link.connection.force_close("broker forced connection closure with reason 'shutdown'")
         with trio.move_on_after(_GOODBYE_S):
             await turn_until(self.loop, lambda: not self.links.all)
-        for link in list(self.links.all):
-            link.close()
+        self.links.close()
         await self._leave()
         self.resources.close()
         self._steps.check()

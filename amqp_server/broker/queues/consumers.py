@@ -96,6 +96,9 @@ class Consumer:
         self.has_ended = True
         self.shared.stalled.discard(self)
 
+    def stop_receiving(self) -> None:
+        """Its client has gone, and it will be cancelled soon."""
+
     def deliver(self, delivery: Delivery) -> None:
         raise NotImplementedError
 

@@ -217,7 +217,7 @@ class Channel(ClientChannel):
             return
         self._step(states.WAIT)
         self._awaited = _Wait(future, then, abandon, self._owner.method_index)
-        future.when_ready(lambda: self.scheduler.soon(self))
+        future.when_ready(lambda: self.scheduler.wake(self))
 
     def reply_after(self, future: Future, payload: bytes | None) -> None:
         self.wait_for(future, lambda _: self.reply(payload))
@@ -259,7 +259,7 @@ class Channel(ClientChannel):
 
     def unblock(self) -> None:
         if self._step(states.UNBLOCK):
-            self.scheduler.soon(self)
+            self.scheduler.wake(self)
 
     def _overtakes(self, kind: int, data: bytes, at: int, end: int) -> bool:
         """Let an ack pass held publishes. Once another method is held, no ack passes any more."""

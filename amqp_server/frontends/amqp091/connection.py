@@ -202,7 +202,7 @@ class Connection(base.ClientConnection):
         """Answer the client's close once its earlier frames are done and their effects safe."""
         if self.state == base.FINISHING and not self.has_waiting_channel():
             self.release()
-            self.released().when_ready(lambda: self.scheduler.soon(Callback(self._close_ok)))
+            self.released().when_ready(lambda: self.scheduler.wake(Callback(self._close_ok)))
 
     def _close_ok(self) -> None:
         if self.state == base.FINISHING:

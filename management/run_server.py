@@ -17,7 +17,7 @@ from amqp_server.persistence.errors import DamagedData, StorageError
 from amqp_server.runtime.clock import Clock
 from amqp_server.server.listeners import Port, open_ports
 from amqp_server.server.node import IS_COMPILED, Node
-from amqp_server.server.resources.heap import tune_garbage_collector
+from amqp_server.server.resources.collector import Collector
 from amqp_server.server.settings import Settings, StartupError
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,9 @@ def run_server(settings: Settings) -> None:
         raise StartupError(f"cannot use the data directory {settings.data_dir}: {cause}") from None
     if settings.etcd is None:
         node.now(partial(_import_definitions, node))
-    tune_garbage_collector()
     errors: list[BaseException] = []
     try:
-        trio.run(_serve, node)
+        trio.run(_serve, node, instruments=[Collector()])
     except* StartupError as group:
         errors.append(_first(group))
     if errors:

@@ -25,7 +25,7 @@ from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.trio_driver import turn_until
 from amqp_server.runtime.worker import Worker
 from amqp_server.server.listeners import ClientLinks, Listener, Port
-from amqp_server.server.resources.heap import tune_heap
+from amqp_server.server.resources.allocator import tune_allocator
 from amqp_server.server.resources.watch import Resources
 from amqp_server.server.settings import Settings
 from amqp_server.server.storage.storage import Storage
@@ -46,7 +46,7 @@ class Node:
 
     def __init__(self, settings: Settings, disk: Disk, ports: list[Port], clock: Clock) -> None:
         """Recover the data. Raises `StorageError` or `OSError` if that can't be done."""
-        tune_heap()
+        tune_allocator()
         self.settings = settings
         self.ports = ports
         store = open_store(disk, _RECOVERY_BUDGET_BYTES)

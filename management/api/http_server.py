@@ -20,6 +20,16 @@ from amqp_server.server.node import Node
 
 _SEND_TIMEOUT_S = 30
 _SEND_BYTES = 256 * 1024
+_CYCLIC_CLASSES = {  # of Hypercorn and its libraries; no two connections share an instance
+    "TCPServer",
+    "ProtocolWrapper",
+    "H11Protocol",
+    "H2Protocol",
+    "H2Connection",
+    "PriorityTree",
+    "Stream",
+    "SSLStream",
+}
 _BARE_STATUS = re.compile(rb"HTTP/1\.1 (\d{3}) (?=\r\n)")
 
 
@@ -71,10 +81,27 @@ class HttpServer:
         server = TCPServer(
             self._app, self._config, self._context, {}, cast(Any, _Impatient(stream))
         )
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(_close_when_cancelled, plain)
-            await server.run()
-            nursery.cancel_scope.cancel()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_close_when_cancelled, plain)
+                await server.run()
+                nursery.cancel_scope.cancel()
+        finally:
+            _take_apart(server)
+            _take_apart(stream)
+
+
+def _take_apart(part: object) -> None:
+    """Break the cycles of a connection that has ended. It may be too old to be collected."""
+    if isinstance(part, dict):
+        members = list(part.values())
+    elif type(part).__name__ in _CYCLIC_CLASSES:
+        members = list(vars(part).values())
+        vars(part).clear()
+    else:
+        return
+    for member in members:
+        _take_apart(member)
 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:

@@ -23,7 +23,6 @@ from amqp_server.management.test_controls.disk import UnsyncedDirectory
 from amqp_server.management.test_controls.time_travel import MovableTime
 from amqp_server.server.listeners import open_ports
 from amqp_server.server.node import Node
-from amqp_server.server.resources.heap import tune_garbage_collector
 from amqp_server.server.settings import Settings
 from amqp_server.wire.errors import AmqpError
 
@@ -115,5 +114,5 @@ async def _main() -> None:
 
 def main() -> None:
     set_up_logging("info")
-    tune_garbage_collector()
+    gc.freeze()  # Python's own collections go on, because a reset must free a whole node
     trio.run(_main)

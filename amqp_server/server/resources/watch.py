@@ -8,9 +8,10 @@ from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.loop import Loop
 from amqp_server.runtime.scheduler import Timer
 from amqp_server.runtime.worker import Worker
+from amqp_server.server.resources.allocator import MIB
 from amqp_server.server.resources.disk_space import Space
 from amqp_server.server.resources.hangs import HangWatch
-from amqp_server.server.resources.heap import MIB, Heap
+from amqp_server.server.resources.heap import Heap
 from amqp_server.server.resources.memory import Memory
 from amqp_server.server.settings import Settings
 from amqp_server.server.storage.storage import Storage
@@ -38,7 +39,7 @@ class Resources:
         self._space = Space(broker.store, storage, settings, Worker("space", loop.mailbox))
         self._space.on_measured = lambda: self._set("disk", self._space.is_short)
         self._hangs = HangWatch(broker, connections)
-        self._heap = Heap(broker, loop)
+        self._heap = Heap(loop)
         self._memory = Memory(broker, self._heap, settings.memory_limit, connections)
         self.memory_limit_bytes = self._memory.limit_bytes
         self.disk_free_limit_bytes = self._space.limit_bytes

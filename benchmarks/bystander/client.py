@@ -85,7 +85,8 @@ class Crowd:
 
     _AT_ONCE = 500  # fewer than the listener's backlog
 
-    def __init__(self, url):
+    def __init__(self, url, heartbeat_s=0):
+        self._heartbeat_s = heartbeat_s
         parameters = pika.URLParameters(url)
         self._address = parameters.host, parameters.port
         self._sockets = []
@@ -101,11 +102,16 @@ class Crowd:
 
     def leave(self):
         """Close them all as the protocol asks."""
-        goodbye = method_frame(spec.Connection.Close(200, "", 0, 0), 0)
-        for each in self._sockets:
-            each.sendall(goodbye)
-        self._read_until(self._sockets, method_frame(spec.Connection.CloseOk(), 0))
+        self.send(method_frame(spec.Connection.Close(200, "", 0, 0), 0))
+        self.expect(method_frame(spec.Connection.CloseOk(), 0))
         self.close()
+
+    def send(self, frames):
+        for each in self._sockets:
+            each.sendall(frames)
+
+    def expect(self, ending):
+        self._read_until(self._sockets, ending)
 
     def close(self):
         """Reset them all, which leaves no port waiting."""
@@ -119,11 +125,10 @@ class Crowd:
         made.connect(self._address)
         return made
 
-    @staticmethod
-    def _handshake(user, password):
+    def _handshake(self, user, password):
         methods = [
             spec.Connection.StartOk({}, "PLAIN", f"\0{user}\0{password}", "en_US"),
-            spec.Connection.TuneOk(2047, 131072, 0),
+            spec.Connection.TuneOk(2047, 131072, self._heartbeat_s),
             spec.Connection.Open("/"),
         ]
         frames = [method_frame(method, 0) for method in methods]

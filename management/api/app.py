@@ -78,9 +78,9 @@ class App:
         try:
             response = await self._call(endpoint, request)
         except Refusal as refusal:
-            response = _refuse(refusal)
+            response = _refuse(refusal.with_traceback(None))  # its frames may refer to it
         except AmqpError as error:
-            response = _refuse(errors.from_amqp(error))
+            response = _refuse(errors.from_amqp(error.with_traceback(None)))
         except ClientDisconnect:
             response = Response(status_code=400)
         except Exception as error:  # it was only reading, or `Node.now` would have halted

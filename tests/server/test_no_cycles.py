@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import ssl
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
 import trustme
 from pika import spec
@@ -18,7 +20,12 @@ from support.raw import BODY, PROTOCOL_HEADER, RawClient, frame, header_frame, p
 from support.waiting import wait_until
 
 AUTHORITY = trustme.CA()
-OF_A_CLIENT = ("amqp_server.frontends.", "amqp_server.server.client_link", "amqp_server.server.tls")
+OF_A_CLIENT = (
+    "amqp_server.frontends.",
+    "amqp_server.server.client_link.",
+    "amqp_server.server.tls.",
+    "hypercorn.trio.tcp_server.",
+)
 CLOSE = spec.Connection.Close(200, "", 0, 0)
 
 
@@ -186,6 +193,22 @@ def test_tls_leaves_no_cycles(broker):
     with socket.create_connection(address) as client:
         client.sendall(PROTOCOL_HEADER)
         client.recv(100)
+    assert broker.garbage_once_clients_are_gone() == {}
+
+
+def test_http_clients_leave_no_cycles(broker):
+    https_url = re.search(r"https://\S+", broker.banner)[0]
+    with httpx.Client(auth=("guest", "guest"), trust_env=False) as client:
+        client.get(f"{broker.http_url}/api/overview")
+    broker.garbage_once_clients_are_gone()  # that of the API's imports
+    for url in broker.http_url, https_url:
+        for http2 in False, True:
+            options = {"verify": trusting(), "http1": not http2 or url == https_url, "http2": http2}
+            with httpx.Client(auth=("guest", "guest"), trust_env=False, **options) as client:
+                assert client.get(f"{url}/api/queues").status_code == 200
+                assert client.get(f"{url}/api/queues/%2F/missing").status_code == 404
+                unlike = {"durable": True, "auto_delete": True}
+                assert client.put(f"{url}/api/queues/%2F/q", json=unlike).status_code == 400
     assert broker.garbage_once_clients_are_gone() == {}
 
 

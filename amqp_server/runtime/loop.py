@@ -161,10 +161,6 @@ class Loop:
             return True
         return len(self._line.waiting) > 0 or scheduler.next_timer_ms() <= scheduler.now_ms
 
-    def quiet_s(self) -> float:
-        """How long no descriptor had been ready when this turn began."""
-        return self.woken_s - self._served_s
-
     def _wait(self, wait_s: float) -> list[tuple[int, int]]:
         """Being woken costs about as much as a quick client takes to answer, so poll for those."""
         if not wait_s:

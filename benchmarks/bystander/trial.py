@@ -86,8 +86,8 @@ class Trial:
     def connect(self, vhost="%2F"):
         return self._own(Client(self.broker.url.removesuffix("%2F") + vhost))
 
-    def crowd(self):
-        return self._own(Crowd(self.broker.url))
+    def crowd(self, heartbeat_s=0):
+        return self._own(Crowd(self.broker.url, heartbeat_s))
 
     def restart(self):
         """Stop the broker, drop its files from the system's cache, and start it again."""

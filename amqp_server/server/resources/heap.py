@@ -1,17 +1,20 @@
-"""Measure the process's memory, and trim it once it has grown or the broker has become idle."""
+"""Measure the process's memory, and trim it once it has grown, and now and then while idle."""
 
 import mmap
 import os
+import time
 
 import psutil
 
 from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.future import Future, resolved
-from amqp_server.runtime.loop import Loop
+from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.server.resources.allocator import MIB, trimming
 
 _INTERVAL_MS = 1000
-_IDLE_S = 2
+_IDLE_SHARE = 0.05  # of a core
+_REST_MS = 2000  # between two trims while idle
+_REST_MS_PER_STEP = 2  # of the last, so that a heap in many pieces costs little
 
 
 def _open_statm() -> int | None:
@@ -23,15 +26,15 @@ def _open_statm() -> int | None:
 
 
 class Heap:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._scheduler = loop.scheduler
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._statm = _open_statm()
         # Now, the least since the last trim, and the most ever.
         self.used_bytes = self.trimmed_bytes = self._peak_bytes = self._resident_bytes()
         self._trimmed = resolved()
         self._next_ms = 0
-        self._has_worked = False  # since it was last trimmed when idle
+        self._rested_ms = 0
+        self._tended_ms, self._tended_cpu_s = scheduler.now_ms, time.thread_time()
 
     def _resident_bytes(self) -> int:
         if self._statm is None:
@@ -48,13 +51,17 @@ class Heap:
 
     def tend(self) -> None:
         """Trim, if that is worth it."""
-        if not self.is_due():
+        now_ms = self._scheduler.now_ms
+        if now_ms < self._tended_ms + _INTERVAL_MS:
             return
-        is_idle = self._loop.quiet_s() > _IDLE_S
+        cpu_s = time.thread_time()
+        is_idle = cpu_s - self._tended_cpu_s < _IDLE_SHARE * (now_ms - self._tended_ms) / 1000
+        self._tended_ms, self._tended_cpu_s = now_ms, cpu_s
+        if not is_idle:
+            self._rested_ms = 0
         has_grown = self.used_bytes > self.trimmed_bytes * 5 // 4 + 16 * MIB
-        if has_grown or (is_idle and self._has_worked):
+        if has_grown or (is_idle and now_ms >= self._rested_ms):
             self.trim()
-        self._has_worked = not is_idle
 
     def trim(self) -> Future:
         """Ready once unused memory is back with the system, and the rest has been measured."""
@@ -63,9 +70,14 @@ class Heap:
         return self._trimmed
 
     def _trimming(self) -> Steps:
-        yield from trimming(2 * self._peak_bytes)
+        rest_ms = _REST_MS
+        for _ in trimming(2 * self._peak_bytes):
+            rest_ms += _REST_MS_PER_STEP
+            yield None
         self.used_bytes = self.trimmed_bytes = self._resident_bytes()
         self._next_ms = self._scheduler.now_ms + _INTERVAL_MS
+        self._rested_ms = self._scheduler.now_ms + rest_ms
+        self._tended_ms, self._tended_cpu_s = self._scheduler.now_ms, time.thread_time()
 
     def close(self) -> None:
         if self._statm is not None:

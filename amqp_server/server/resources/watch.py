@@ -39,7 +39,7 @@ class Resources:
         self._space = Space(broker.store, storage, settings, Worker("space", loop.mailbox))
         self._space.on_measured = lambda: self._set("disk", self._space.is_short)
         self._hangs = HangWatch(broker, connections)
-        self._heap = Heap(loop)
+        self._heap = Heap(broker.scheduler)
         self._memory = Memory(broker, self._heap, settings.memory_limit, connections)
         self.memory_limit_bytes = self._memory.limit_bytes
         self.disk_free_limit_bytes = self._space.limit_bytes

@@ -15,7 +15,7 @@ from __future__ import annotations
 import os
 import select
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -67,10 +67,11 @@ class Watcher:
 
     def move_to(self, poller: Any) -> None:
         """Be polled there from now on: by the loop, or in a `Lane`."""
-        events = self.events
-        self.watch(0)
-        self._poller = poller
-        self.watch(events)
+        if poller is not self._poller:
+            events = self.events
+            self.watch(0)
+            self._poller = poller
+            self.watch(events)
 
     def on_ready(self, events: int) -> None:
         raise NotImplementedError
@@ -82,26 +83,29 @@ class Watcher:
         """Called at the end of the turn on those in the loop's `touched`."""
 
 
+def has_gone(events: int) -> bool:
+    return events & ~(READ | WRITE) != 0
+
+
 def _to_try(watcher: Watcher, events: int) -> int:
     """An error or a hang-up shows in whatever it tries."""
-    return watcher.events if events & ~(READ | WRITE) else events
+    return watcher.events if has_gone(events) else events
 
 
 class Line:
     """Watchers that are ready and have yet to be served, in order."""
 
     def __init__(self) -> None:
-        self.waiting: dict[Watcher, int] = {}
+        self.waiting: OrderedDict[Watcher, int] = OrderedDict()
 
     def add(self, watcher: Watcher, events: int) -> None:
-        has_gone = events & ~(READ | WRITE) != 0
-        if has_gone and len(self.waiting) > _SHORT_LINE and watcher not in self.waiting:
+        if has_gone(events) and len(self.waiting) > _SHORT_LINE and watcher not in self.waiting:
             watcher.on_hang_up()
         self.waiting[watcher] = events
 
-    def serve_first(self) -> None:
-        watcher = next(iter(self.waiting))
-        events = _to_try(watcher, self.waiting.pop(watcher)) & watcher.events
+    def serve(self, newest: bool = False) -> None:
+        watcher, events = self.waiting.popitem(newest)
+        events = _to_try(watcher, events) & watcher.events
         if events:
             watcher.on_ready(events)
 
@@ -238,7 +242,7 @@ class Loop:
                 line.add(watcher, events)
         has_time = waiting > 0
         while has_time and line.waiting:
-            line.serve_first()
+            line.serve()
             has_time = _NOW_S() < until_s
 
     def _send(self) -> None:

@@ -4,8 +4,8 @@ opening   a lane for listeners and handshakes
 open      a lane for established connections
 seated    the loop's own poller, which is served first
 
-The first few connections get a seat as they open. Others earn one by being read often. When all
-seats are taken, the connection that has been silent for longest gives up its own.
+The newest few connections are polled with the seated ones. A seat is earned by being read often.
+When all are taken, the connection that has been silent for longest gives up its own.
 """
 
 # Compiled with mypyc.
@@ -17,7 +17,7 @@ from typing import Final
 from amqp_server.runtime.lane import Lane
 from amqp_server.runtime.loop import Loop, Watcher
 
-_FREE_SEATS: Final = 16
+_NEWCOMERS: Final = 16
 _SEATS: Final = 128
 _STREAK: Final = 8  # reads that earn a seat
 _MAX_GAP_S: Final = 0.4  # between those; heartbeats are further apart
@@ -44,14 +44,15 @@ class Seating:
         self._open = Lane(loop)
         self._loop = loop
         self._seated: set[Guest] = set()
+        self._newcomers: dict[Guest, None] = {}  # oldest first
         self._full_until_s = 0.0  # no one has been silent for long enough before then
 
     def admit(self, guest: Guest) -> None:
         """Its handshake is over."""
-        if len(self._seated) < _FREE_SEATS:
-            self._seat(guest)
-        else:
-            guest.move_to(self._open.members)
+        self._newcomers[guest] = None
+        guest.move_to(self._loop.poller)
+        if len(self._newcomers) > _NEWCOMERS:
+            self._send_to_lane(next(iter(self._newcomers)))
 
     def note_read(self, guest: Guest) -> None:
         is_soon = self._loop.woken_s - guest.read_s < _MAX_GAP_S
@@ -67,16 +68,21 @@ class Seating:
         self._full_until_s = quietest.read_s + _SILENCE_S
         if now_s < self._full_until_s:
             return False
-        self.remove(quietest)
-        quietest.move_to(self._open.members)
+        self._send_to_lane(quietest)
         return True
 
+    def _send_to_lane(self, guest: Guest) -> None:
+        self.remove(guest)
+        guest.move_to(self._open.members)
+
     def _seat(self, guest: Guest) -> None:
+        self._newcomers.pop(guest, None)
         self._seated.add(guest)
         guest.is_seated, guest.streak = True, 0
         guest.move_to(self._loop.poller)
 
     def remove(self, guest: Guest) -> None:
+        self._newcomers.pop(guest, None)
         self._seated.discard(guest)
         guest.is_seated = False
 

@@ -45,17 +45,20 @@ def in_one_instant(broker):
         broker.process.send_signal(signal.SIGCONT)
 
 
-def test_a_regular_passes_a_crowd_that_all_speak_at_once(broker, crowd, regular):
+@pytest.mark.parametrize("is_regular", [True, False])
+def test_a_client_passes_a_crowd_that_all_speak_at_once(broker, crowd, regular, is_regular):
     regular.declare("q", durable=False)
+    crowd = list(crowd)
+    client = regular if is_regular else crowd.pop(0)
     own_queue = method_frame(spec.Queue.Declare(queue="", exclusive=True))
     with in_one_instant(broker):
         for member in crowd:
             member.write(message_frames("q", b"here"), own_queue)
-        regular.send(spec.Queue.Declare(queue="q", passive=True))
-    assert regular.expect(spec.Queue.DeclareOk).message_count < SIZE // 2
+        client.send(spec.Queue.Declare(queue="q", passive=True))
+    assert client.expect(spec.Queue.DeclareOk).message_count < SIZE // 2
     for member in crowd:
         member.expect(spec.Queue.DeclareOk)
-    assert regular.count("q") == SIZE
+    assert regular.count("q") == len(crowd)
 
 
 def test_all_who_wait_for_one_sync_are_answered(broker, crowd):

@@ -187,6 +187,22 @@ def test_the_fan_out_of_dead_letters_counts_and_each_is_in_one_batch(bench, clie
     assert client.count("q0") == 50
 
 
+def test_a_publish_to_very_many_queues_takes_many_turns_and_one_batch(bench, client):
+    names = [f"q{number}" for number in range(4200)]
+    client.call(*[spec.Queue.Declare(queue=name, durable=True, nowait=True) for name in names])
+    client.call(*[spec.Queue.Bind(0, name, "amq.fanout", nowait=True) for name in names])
+    client.call(spec.Confirm.Select())
+    client.send(messages("", [1], "amq.fanout"), messages(names[-1], [2]))
+    assert (ready(bench, names[0]), ready(bench, names[-1])) == (1, 0)
+    bench.broker.scheduler.run_jobs()
+    assert client.read() == []
+    assert bench.broker.store.journal.next_batch() is None
+    assert client.call()[-1].delivery_tag == 2
+    restarted = bench.crashed()
+    assert {ready(restarted, name) for name in names[:-1]} == {1}
+    assert bodies(client.call(spec.Basic.Consume(queue=names[-1], no_ack=True))) == [1, 2]
+
+
 @pytest.mark.parametrize("overflow", ["drop-head", "reject-publish-dlx"])
 def test_full_queues_that_dead_letter_into_each_other_take_many_turns(bench, client, overflow):
     names = bind_to_fanout(

@@ -17,15 +17,17 @@ from amqp_server.broker.counters import Counters
 from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.exchange import Exchange
 from amqp_server.broker.routing.notes import Notes
-from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
+from amqp_server.broker.routing.receipts import ACCEPTED, NOT_SENT, STORED, Receipt, when_safe
 from amqp_server.broker.routing.routes import Routing, routing_keys
 from amqp_server.persistence.message import Message
+from amqp_server.runtime.future import Future, resolved
 from amqp_server.wire.errors import access_refused, precondition_failed
 from amqp_server.wire.frames import exchange_of
 from amqp_server.wire.properties import Properties, Summary
 from amqp_server.wire.tables import decode_field, split_array, to_text
 
 _NO_ADDRESS: Final = b"?"
+_MOST_AT_ONCE: Final = 4096  # queues; a message for more reaches them over several turns
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -33,6 +35,7 @@ class Publisher:
     def __init__(self, routing: Routing, access: Access, sender: str, counters: Counters) -> None:
         self.reply_address: str | None = None  # where this channel's direct replies go
         self.destinations: list[Destination] = []  # of the last message; must not be changed
+        self.unfinished: Future | None = None  # publish no more until this is ready
         self._routing = routing
         self._services = routing.services
         self._access = access
@@ -85,10 +88,34 @@ class Publisher:
     ) -> Receipt:
         """Route and publish the message that was just admitted. See `Routing.publish`."""
         self._find_destinations(message)
-        receipt = self._routing.publish(self.destinations, message, summary, is_awaited)
+        if len(self.destinations) > _MOST_AT_ONCE and self._services.catalog.is_current():
+            receipt = self._publish_widely(message, summary, is_awaited)
+        else:
+            receipt = self._routing.publish(self.destinations, message, summary, is_awaited)
         if receipt is not NOT_SENT:
             self._count(message, mandatory)
         return receipt
+
+    def _publish_widely(self, message: Message, summary: Summary, is_awaited: bool) -> Receipt:
+        """A crash keeps it in all its queues or in none."""
+        steps = self._routing.publish_in_steps(self.destinations, message, summary, is_awaited)
+        is_stored = any(
+            each.durable and (summary.persistent or each.stores_all) for each in self.destinations
+        )
+        published = self._services.scheduler.chores.run(steps, is_stored)
+        self.unfinished = published.then(self._keep_pace)
+        return Receipt(ACCEPTED, published.then(self._when_safe))
+
+    def _keep_pace(self, receipt: Receipt) -> Future:
+        store = self._services.store
+        if store.pager.is_congested or (receipt.outcome & STORED and store.journal.is_congested()):
+            return self._services.scheduler.chores.disk_caught_up()
+        return resolved()
+
+    def _when_safe(self, receipt: Receipt) -> Future:
+        if receipt.outcome & STORED or receipt.pending is not None:
+            return when_safe(receipt, self._services.catalog)
+        return resolved(receipt.outcome)
 
     def route(self, message: Message, mandatory: bool) -> list[Destination]:
         """Only route it, for a transaction to publish at its commit."""

@@ -20,6 +20,7 @@ from amqp_server.broker.routing.receipts import ACCEPTED, FINAL, NOT_SENT, Recei
 from amqp_server.broker.services import Services
 from amqp_server.exchanges.base import Content
 from amqp_server.persistence.message import Message
+from amqp_server.runtime.chores import Steps
 from amqp_server.wire.errors import not_found
 from amqp_server.wire.frames import routing_key_of
 from amqp_server.wire.properties import DIRECT_REPLY_TO, Properties, Summary
@@ -29,6 +30,7 @@ REPLY_PREFIX: Final = DIRECT_REPLY_TO + b"."
 MAX_UNSENT_REPLY_BYTES: Final = 64 * 1024 * 1024  # with more, a direct reply is refused
 _UNROUTABLE_KEPT: Final = 50
 _MANY_QUEUES: Final = 32
+_QUEUES_A_STEP: Final = 256
 
 
 def routing_keys(message: Message) -> list[bytes]:
@@ -123,6 +125,17 @@ class Routing:
         scheduler.is_fanning_out = was_fanning_out
         if catalog.undecided is not None:
             receipts.append(Receipt(ACCEPTED, catalog.undecided))
+        return combined(receipts)
+
+    def publish_in_steps(
+        self, destinations: list[Destination], message: Message, summary: Summary, is_awaited: bool
+    ) -> Steps:
+        """`publish` for more destinations than a turn has time for. Gives the receipt."""
+        receipts: list[Receipt] = []
+        for at in range(0, len(destinations), _QUEUES_A_STEP):
+            some = destinations[at : at + _QUEUES_A_STEP]
+            receipts.append(self.publish(some, message, summary, is_awaited))
+            yield None
         return combined(receipts)
 
     def forward(

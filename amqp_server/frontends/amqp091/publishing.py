@@ -136,11 +136,18 @@ class Publishing:
         if self._mandatory and not fan_out and receipt is not NOT_SENT:
             self.send_back(message)
         if fan_out > _FEW_QUEUES or chores.work_us != work_us:  # it may have made messages die
-            channel.spend(fan_out + chores.work_us - work_us)
+            self._pace(channel, fan_out + chores.work_us - work_us)
         if receipt.outcome & STORED:
             channel.connection.flow.stored_position = channel.scheduler.journal.records.number
         if self.confirms.is_on or receipt.pending is not None:
             self.confirms.note(receipt, message)
+
+    def _pace(self, channel: Channel, cost: int) -> None:
+        unfinished, self.publisher.unfinished = self.publisher.unfinished, None
+        if unfinished is None or unfinished.is_ready:
+            channel.spend(cost)
+        else:
+            channel.reply_after(unfinished, None)
 
     def send_back(self, message: Message) -> None:
         channel = self._channel

@@ -2,13 +2,17 @@
 
 from itertools import islice
 
+from amqp_server.broker.inspect.scan import read_if
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.broker.routing.publisher import Publisher
 from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
 from amqp_server.frontends.base import cancel_consumers
 from amqp_server.management.test_controls.time_travel import MovableTime
+from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.browsing import ready_in_line
+from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
+from amqp_server.persistence.page import READY
 from amqp_server.server.node import Node
 from amqp_server.wire.errors import not_found
 from amqp_server.wire.frames import exchange_of, routing_key_of
@@ -77,8 +81,17 @@ class Controls:
         assert isinstance(queue, LocalQueue)
         ready = queue.backlog.ready
         line = list(islice(ready_in_line(queue.backlog, offset), ready if limit is None else limit))
-        found = [(queue.backlog.read(seq), redelivered) for seq, redelivered in line]
+        found = [(await self._read(queue.backlog, seq), again) for seq, again in line]
         return [_fields(message, again) for message, again in found if message is not None]
+
+    async def _read(self, backlog: Backlog, seq: int) -> Message | None:
+        """None if it has left while the disk was read."""
+        while True:
+            try:
+                return read_if(backlog, seq, READY)
+            except Unreadable:
+                if not await self._node.wait_for(self._broker.stalls.readable(backlog)):
+                    raise
 
 
 def _fields(message: Message, redelivered: bool) -> tuple[object, ...]:

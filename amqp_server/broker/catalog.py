@@ -70,10 +70,12 @@ class _UnsyncedNames:
 
     def has(self, token: int) -> bool:
         self._forget_synced()
-        return any(token in tokens for _, tokens in self._groups)
+        synced = self._store.journal.synced
+        return any(at > synced and token in tokens for at, tokens in self._groups)
 
     def _forget_synced(self) -> None:
-        while self._groups and self._groups[0][0] <= self._store.journal.synced:
+        """One group at a time, since freeing those of a whole import would take long."""
+        if self._groups and self._groups[0][0] <= self._store.journal.synced:
             self._groups.popleft()
 
 

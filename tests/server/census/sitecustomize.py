@@ -10,7 +10,7 @@ import signal
 from collections import Counter
 from pathlib import Path
 
-_collect = gc.collect
+_collect, _get_objects = gc.collect, gc.get_objects
 
 
 def _name(thing):
@@ -26,11 +26,11 @@ def _count(*_):
     gc.garbage.clear()
     _collect()
     path = Path(os.environ["CENSUS"])
-    counts = {"garbage": garbage, "alive": Counter(map(_name, gc.get_objects()))}
+    counts = {"garbage": garbage, "alive": Counter(map(_name, _get_objects()))}
     path.with_suffix(".new").write_text(json.dumps(counts))
     path.with_suffix(".new").rename(path)
 
 
 gc.disable()
-gc.collect = gc.freeze = lambda *_: 0
+gc.collect = gc.freeze = gc.get_objects = lambda *_: []
 signal.signal(signal.SIGUSR1, _count)

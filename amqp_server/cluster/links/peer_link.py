@@ -20,6 +20,7 @@ from amqp_server.cluster.links.messages import PROTOCOL_VERSION
 from amqp_server.persistence.packing import LARGE_BYTES, PartPacker
 from amqp_server.runtime.loop import Watcher
 from amqp_server.runtime.poller import READ, WRITE
+from amqp_server.runtime.scheduler import Callback
 from amqp_server.server.tls import TlsFilter
 from amqp_server.server.transport import Transport
 from amqp_server.wire.output import Output
@@ -195,3 +196,8 @@ class PeerLink(Watcher):
             self.watch(0)
             self._socket.close()
             self._peers.on_closed(self, cause)
+            self.loop.scheduler.soon(Callback(self._forget_peer))
+
+    def _forget_peer(self) -> None:
+        """The two refer to each other, and are too old to be collected."""
+        self.peer = None

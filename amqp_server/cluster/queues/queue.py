@@ -19,7 +19,8 @@ from amqp_server.cluster.queues.failover import Failover
 from amqp_server.cluster.queues.leader_queue import LeaderQueue
 from amqp_server.cluster.replication.copies import Copy
 from amqp_server.persistence.message import Message
-from amqp_server.runtime.future import Future
+from amqp_server.runtime.future import Future, all_of
+from amqp_server.runtime.scheduler import Callback
 from amqp_server.wire.properties import Summary
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ def shared_form(
 ) -> Stored:
     """What etcd holds for a queue. An exclusive one's `owner` is a client and its user."""
     return {"id": id, "home": home} | definition.encode() | {"owner": owner}
+
+
+def _seek_none() -> None:
+    """A deleted queue needs no leader."""
 
 
 class ClusterQueue(Queue):
@@ -113,3 +118,10 @@ class ClusterQueue(Queue):
         """The copy goes only once the deletion is in the log."""
         self._roles.on_deleted(self)
         self.failover.on_deleted()
+        self.scheduler.soon(Callback(lambda: all_of(self.deletions()).when_ready(self._let_go)))
+
+    def _let_go(self) -> None:
+        """End the cycle with its failover, once no barrier has its deletion to wait for."""
+        stand_in = Queue(self.context, self.definition, self.type)
+        stand_in.on_deleted()
+        self.backend = self.failover = Failover(stand_in, _seek_none)

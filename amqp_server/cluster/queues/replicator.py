@@ -15,7 +15,13 @@ from amqp_server.cluster.links.messages import COMPARE
 from amqp_server.cluster.placement import first_page
 from amqp_server.cluster.replication.copies import CONSUMED, MESSAGES, Copy, Recorder
 from amqp_server.cluster.replication.differences import CopyDifferences
-from amqp_server.cluster.replication.replication import Differences, Leader, Records, Surroundings
+from amqp_server.cluster.replication.replication import (
+    Differences,
+    Leader,
+    Records,
+    Send,
+    Surroundings,
+)
 from amqp_server.runtime.future import Future, resolved
 from amqp_server.runtime.scheduler import Job
 
@@ -42,6 +48,16 @@ class _OwnSync(Job):
         self.future.resolve(FAILED)
 
 
+def _send(roles: Roles, queue_id: str, disk: str, message: list[Any], size_bytes: int) -> None:
+    peer = roles.peers.linked.get(disk)
+    if peer is not None:
+        peer.send([message[0], queue_id, *message[1:]], size_bytes)
+
+
+def _begin(roles: Roles, copy: Copy) -> tuple[int, Differences]:
+    return next(roles.session_numbers), CopyDifferences(copy)
+
+
 class Replicator(Job):
     def __init__(self, roles: Roles, queue: ClusterQueue, copy: Copy) -> None:
         super().__init__()
@@ -49,7 +65,8 @@ class Replicator(Job):
         self.queue = queue
         self.is_recording = False  # it has mirrors, or needs them
         self.can_commit = True
-        hooks = self._send, self._begin, copy.seen_spans
+        self._send: Send = partial(_send, roles, queue.id)  # a method would make a cycle
+        hooks = self._send, partial(_begin, roles, copy), copy.seen_spans
         self.machine = Leader(me.disk, me.incarnation, placement, queue.rule().min_copies, *hooks)
         self._roles = roles
         self._copy = copy
@@ -97,14 +114,6 @@ class Replicator(Job):
         for disk in sorted(disks):
             if disk in machine.sessions or (disk in machine.spares and disk not in around.ailing):
                 self._send(disk, [COMPARE, machine.placement.epoch, self._copy.seen_spans()], 0)
-
-    def _send(self, disk: str, message: list[Any], size_bytes: int) -> None:
-        peer = self._roles.peers.linked.get(disk)
-        if peer is not None:
-            peer.send([message[0], self.queue.id, *message[1:]], size_bytes)
-
-    def _begin(self) -> tuple[int, Differences]:
-        return next(self._roles.session_numbers), CopyDifferences(self._copy)
 
     def _record(self, record: object, size_bytes: int) -> None:
         self._records.append(record)

@@ -26,6 +26,7 @@ OF_A_CLIENT = (
     "amqp_server.server.tls.",
     "hypercorn.trio.tcp_server.",
 )
+COMPILED_FUNCTION = "_obj"  # how mypyc ends the name of its class
 CLOSE = spec.Connection.Close(200, "", 0, 0)
 
 
@@ -51,7 +52,8 @@ class CountedBroker(BrokerProcess):
         def are_gone():
             counts = self.count()
             garbage.update(counts["garbage"])
-            return not any(name.startswith(OF_A_CLIENT) for name in counts["alive"])
+            objects = [name for name in counts["alive"] if not name.endswith(COMPILED_FUNCTION)]
+            return not any(name.startswith(OF_A_CLIENT) for name in objects)
 
         wait_until(are_gone)
         return garbage

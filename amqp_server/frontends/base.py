@@ -191,6 +191,7 @@ class ClientConnection:
 
     def fail(self, error: AmqpError) -> None:
         """End the connection, and tell the client why."""
+        error.with_traceback(None)  # see `Future.result`
         if self.state == CLOSING or self.state == CLOSED:
             return
         if not self.broker.is_stopping:

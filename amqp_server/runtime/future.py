@@ -33,9 +33,9 @@ class Future:
             self.resolve()
 
     def result(self) -> Any:
-        """Raises a copy of its error. The traceback of its own would form a cycle with it."""
+        """Whoever catches its error drops the traceback, which makes a cycle with this future."""
         if self.error is not None:
-            raise type(self.error)(self.error.code, self.error.detail)
+            raise self.error
         return self.value
 
     def when_ready(self, callback: Callable[[], None]) -> None:

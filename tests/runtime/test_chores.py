@@ -62,7 +62,7 @@ def test_a_chore_waits_for_a_future_and_passes_on_its_error(scheduler):
     assert (future.is_ready, chores.has_work()) == (False, False)
     awaited.fail(error := not_found("no such thing"))
     finish(chores)
-    assert (type(future.error), future.error.args) == (type(error), error.args)
+    assert future.error is error
 
 
 def test_only_the_chore_that_loads_a_congested_disk_waits_for_it(scheduler):

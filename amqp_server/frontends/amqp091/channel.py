@@ -299,6 +299,7 @@ class Channel(ClientChannel):
     # Closing
 
     def fail(self, error: ChannelError, method_index: int) -> None:
+        error.with_traceback(None)  # see `Future.result`
         client = self.connection.peer.describe()
         log.info("closing channel %d of the connection from %s: %s", self.number, client, error)
         if self.transaction is not None:  # a commit that fails may have stored a part

@@ -34,11 +34,6 @@ async def patiently(call: Call, backlog: Backlog, read: Callable[[], Result]) ->
     return outcome
 
 
-def count_damaged(broker: Broker) -> int:
-    """How many messages this node has set aside as damaged."""
-    return sum(backlog.damaged for backlog in broker.store.backlogs.values())
-
-
 def read_error(broker: Broker) -> str | None:
     """Why some messages on this node can't be read now."""
     return next((backlog.read_error for backlog in broker.stalls.backlogs()), None)

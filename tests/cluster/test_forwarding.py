@@ -208,7 +208,7 @@ def test_a_deletion_counts_every_message_that_it_keeps_from_being_dead_lettered(
     assert deleted + count(channel, target) == len(bodies)
 
 
-def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_again(own_three):
+def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_at_each_try(own_three):
     three = own_three  # so that a checkpoint writes no other test's messages
     n1, n2, n3 = three.nodes
     away, well, channel = three.declare(n3), three.declare(n1), connect(n1)
@@ -231,6 +231,22 @@ def test_delayed_messages_wait_for_a_down_queue_in_order_and_are_not_written_aga
     channel.queue_unbind(away, exchange, away)  # too late for those that are due
     three.mend()
     assert [message.body for message in gather(n3, away, bodies)] == bodies
+
+
+def test_blocked_delayed_messages_outlast_their_binding_and_their_leader(three):
+    n1, n2, n3 = three.nodes
+    away, well, channel = three.declare(n3), three.declare(n2), connect(n1)
+    exchange = delayed_exchange(channel, away, well)
+    n3.stop()
+    wait_for_queue(three.api(n1), away, state="down")
+    delay(channel, exchange, away, numbered(30), 1)
+    delay(channel, exchange, well, [b"due after them"], 50)
+    gather(n1, well, [b"due after them"])
+    channel.queue_unbind(away, exchange, away)
+    for node in n1, n2:
+        node.restart()
+    three.mend()
+    assert [message.body for message in gather(n3, away, numbered(30))] == numbered(30)
 
 
 def test_a_single_nodes_overdue_messages_wait_for_their_quorum_queue_to_get_copies(tmp_path):

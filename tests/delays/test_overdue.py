@@ -7,9 +7,10 @@ from contextlib import closing
 import pika
 import pytest
 
-from amqp_server.persistence import checkpoint
+from amqp_server.persistence.checkpoint import close_store
 from amqp_server.persistence.disk import Directory
 from amqp_server.persistence.recovery import open_store
+from amqp_server.persistence.snapshot import pop_voucher, read_snapshot, write_snapshot
 from support.faulty_disk import ALL, FaultyDisk
 from support.operating import connect
 from support.process import BrokerProcess
@@ -63,7 +64,7 @@ def test_overdue_messages_of_mixed_sizes_all_arrive(stopped, way):
     wait_for_all(stopped.start())
 
 
-def test_messages_that_the_first_release_stranded_arrive(stopped, monkeypatch):
+def test_messages_that_the_first_release_stranded_arrive(stopped):
     fill(stopped, "delay", 4000, 0)
     with closing(Directory(stopped.data_dir)) as disk:
         store = open_store(disk)
@@ -72,8 +73,10 @@ def test_messages_that_the_first_release_stranded_arrive(stopped, monkeypatch):
         assert extents
         for extent in extents:
             extent.due_ms += 3_600_000
-        monkeypatch.setattr(checkpoint, "vouch_for_due_times", lambda _: None)
-        checkpoint.close_store(store)
+        close_store(store)
+        saved = read_snapshot(disk)
+        assert pop_voucher(saved)
+        write_snapshot(disk, saved)
     wait_for_all(stopped.start())
 
 

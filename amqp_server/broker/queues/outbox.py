@@ -14,16 +14,19 @@ from typing import Final
 
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.backlog_chore import BacklogChore
+from amqp_server.broker.routing.deaths import key_before_death
 from amqp_server.broker.routing.forward_limits import RETRY_MS, count_copies, has_room_under_way
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, when_safe
 from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.runtime.future import Future
+from amqp_server.runtime.log_limit import limited_log
 from amqp_server.runtime.scheduler import Callback
 from amqp_server.wire.frames import join_address, routing_key_of
 from amqp_server.wire.properties import Summary
 from amqp_server.wire.tables import to_bytes
 
+log: Final = limited_log(__name__)
 _PATIENCE_MS: Final = 15_000  # long enough for a queue to get another leader
 
 
@@ -92,22 +95,27 @@ class Outbox(BacklogChore):
             else:
                 self._flushes.append((sent, is_patient, future))
 
-    def _readdressed(self, letter: Message) -> Message:
-        """Use the present dead-letter exchange, since a wrong one may have been corrected."""
+    def _readdressed(self, letter: Message, own_key: bytes) -> Message:
+        """Use the present dead-letter exchange and key, which may have been corrected."""
         settings = self._queue.settings
         exchange, key = settings.dead_letter_exchange, settings.dead_letter_key
         if exchange is None:
             return letter
-        key = routing_key_of(letter.address) if key is None else key
-        address = join_address(to_bytes(exchange), key)
+        address = join_address(to_bytes(exchange), own_key if key is None else key)
         return Message(address, letter.header, letter.body, letter.time_ms, letter.notes)
 
     def _send(self, seq: int, stored: Message) -> None:
-        queue, body_bytes, letter = self._queue, len(stored.body), self._readdressed(stored)
+        queue, body_bytes = self._queue, len(stored.body)
         router = queue.context.dead_letter_router
+        letter = self._readdressed(stored, routing_key_of(stored.address))
         destinations = router.route(queue.name, letter)
         if letter.address == stored.address or not destinations:
             destinations = list(dict.fromkeys(destinations + router.noted_route(letter)))
+        if not destinations:  # it may bear a dead-letter key that its queue no longer has
+            letter = self._readdressed(stored, key_before_death(stored))
+            destinations = router.route(queue.name, letter)
+        if self._has_no_place and not (destinations or queue.settings.keeps_dead_letters):
+            log.warning("%s no longer keeps dead letters that have no route", queue.describe())
         self._has_no_place = queue.settings.keeps_dead_letters and not (
             destinations and all(each.make_room(letter) for each in destinations)
         )

@@ -16,7 +16,7 @@ from amqp_server.broker.definitions import describe
 from amqp_server.broker.routing.deaths import cycle_queues
 from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.forward_limits import count_copies
-from amqp_server.broker.routing.notes import Notes
+from amqp_server.broker.routing.notes import MAX_QUEUES_NOTED, Notes
 from amqp_server.broker.routing.receipts import NOT_SENT, Receipt
 from amqp_server.broker.routing.routes import Routing
 from amqp_server.persistence.message import Message
@@ -26,7 +26,6 @@ from amqp_server.wire.frames import exchange_of
 from amqp_server.wire.tables import encode_field, to_text
 
 log: Final = limited_log(__name__)
-_QUEUES_NOTED: Final = 16
 _FEW_QUEUES: Final = 8
 
 
@@ -67,7 +66,7 @@ class DeadLetterRouter(Job):
     def with_route_noted(self, queue: str, letter: Message) -> Message:
         """For a letter that is sent later, when its exchange or bindings may be gone."""
         notes, found = Notes.of(letter), self.route(queue, letter)
-        notes.route = [[each.kind, each.name] for each in found[:_QUEUES_NOTED]]
+        notes.route = [[each.kind, each.name] for each in found[:MAX_QUEUES_NOTED]]
         return Message(letter.address, letter.header, letter.body, letter.time_ms, notes.encode())
 
     def noted_route(self, letter: Message) -> list[Destination]:

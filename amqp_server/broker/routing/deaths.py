@@ -44,6 +44,12 @@ def _history(message: Message, fields: dict[bytes, bytes]) -> list[Death]:
     return [split_table(item[5:]) for item in split_array(fields[b"x-death"][5:])]
 
 
+def key_before_death(letter: Message) -> bytes:
+    """The routing key that it had in the queue where it last died."""
+    newest = _history(letter, Properties(letter.header).header_fields())[0]
+    return split_array(newest[b"routing-keys"][5:])[0][5:]
+
+
 def record_death(
     message: Message, queue: str, reason: str, exchange: str, key: bytes | None, clock: Scheduler
 ) -> Message:

@@ -2,7 +2,8 @@
 
 In a cluster a queue may be unable to take them. They are then *blocked*: they stay where they are
 stored, in a line for each set of queues, and hold up no others. Each second the first of a line is
-tried again, and the rest follow once it has arrived.
+tried again, and the rest follow once it has arrived. A blocked message is stored once more, with
+the names of its queues, so that it reaches them also after an unbind and a change of leader.
 """
 
 # Compiled with mypyc.
@@ -16,6 +17,7 @@ from typing import Final
 from amqp_server.broker.routing.backlog_chore import BacklogChore
 from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.forward_limits import RETRY_MS, count_copies, has_room_under_way
+from amqp_server.broker.routing.notes import MAX_QUEUES_NOTED, Notes
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, when_safe
 from amqp_server.broker.routing.routes import Routing
 from amqp_server.broker.routing.waiting_room import WaitingRoom
@@ -28,6 +30,13 @@ _SENDER: Final = "(after its delay)"
 _MAX_BLOCKED: Final = 100_000  # with more, no other is released until some have left
 
 Route = tuple[Destination, ...]
+_Blocked = tuple[int, int, int, int]  # due_ms, the seq that it came with, its seq now, its size
+
+
+def _with_due_for(message: Message, names: list[str]) -> bytes:
+    notes = Notes.of(message)
+    notes.due_for = names
+    return notes.encode()
 
 
 class DelayedMessages(WaitingRoom):
@@ -38,7 +47,8 @@ class DelayedMessages(WaitingRoom):
         self._routing = routing
         self._exchange = exchange
         self._is_mirrored = is_mirrored  # so no one batch of the journal covers a message's move
-        self._lines: dict[Route, list[tuple[int, int, int]]] = {}  # heaps of due_ms, seq and size
+        self._lines: dict[Route, list[_Blocked]] = {}  # heaps
+        self._first_seqs: dict[int, int] = {}  # of those that have left a line, by their seq now
         self._moving: dict[Route, bool] = {}  # lines to send from: all of it, or only the first
         self._blocked = self._blocked_bytes = 0
         self._unblocking: _Unblocking | None = None  # from the first blocked message on
@@ -58,7 +68,13 @@ class DelayedMessages(WaitingRoom):
             self._send(route, destinations, seq, message, may_repeat)
 
     def _route(self, message: Message) -> list[Destination]:
-        return self._routing.route(self._routing.exchanges[self._exchange], message)
+        routing = self._routing
+        found = routing.route(routing.exchanges[self._exchange], message)
+        names = Notes.of(message).due_for if message.notes else None
+        if not names:
+            return found
+        noted = [routing.addressable.get(name.encode()) for name in names]
+        return list(dict.fromkeys(found + [each for each in noted if each is not None]))
 
     def _send(
         self,
@@ -69,7 +85,8 @@ class DelayedMessages(WaitingRoom):
         may_repeat: bool,
     ) -> None:
         routing = self._routing
-        message = Message(due.address, due.header, due.body, self.scheduler.now_ms, due.notes)
+        notes = _with_due_for(due, []) if due.notes else due.notes
+        message = Message(due.address, due.header, due.body, self.scheduler.now_ms, notes)
         count_copies(self.scheduler.chores, message, len(destinations))
         # It may pass a length limit, because it is too late to tell the publisher of a full queue.
         receipt = routing.forward(destinations, message, may_repeat, True)
@@ -100,6 +117,7 @@ class DelayedMessages(WaitingRoom):
 
     def _on_arrived(self, route: Route, seq: int, message: Message) -> None:
         self.backlog.remove(seq, len(message.body), False)
+        self._first_seqs.pop(seq, None)
         self._go_on(route)
 
     def _go_on(self, route: Route) -> None:
@@ -111,20 +129,35 @@ class DelayedMessages(WaitingRoom):
         self.watch()
 
     def _block(self, route: Route, seq: int, message: Message, may_repeat: bool) -> None:
+        first_seq = self._first_seqs.pop(seq, seq)
+        seq = self._note_route(route, seq, message)
         if may_repeat:
             self.backlog.flag_redelivered(seq)
-        heapq.heappush(self._lines.setdefault(route, []), (message.due_ms, seq, len(message.body)))
+        blocked = message.due_ms, first_seq, seq, len(message.body)
+        heapq.heappush(self._lines.setdefault(route, []), blocked)
         self._blocked += 1
         self._blocked_bytes += len(message.body)
         if self._unblocking is None:
             self._unblocking = _Unblocking(self)
         self._unblocking.work_by(self.scheduler.now_ms + RETRY_MS)
 
+    def _note_route(self, route: Route, seq: int, message: Message) -> int:
+        """Return the seq under which it is out from now on."""
+        names = [each.name for each in route[:MAX_QUEUES_NOTED] if each.kind == "queue"]
+        if not names or Notes.of(message).due_for:
+            return seq
+        backlog, parts = self.backlog, (message.address, message.header, message.body)
+        noted = Message(*parts, message.time_ms, _with_due_for(message, names))
+        new_seq = backlog.put(noted, 0, backlog.is_durable(seq), message.due_ms)
+        backlog.take(new_seq, len(message.body))
+        backlog.remove(seq, len(message.body), False)
+        return new_seq
+
     def _move_a_line(self) -> None:
         """Send its first message."""
         route = next(iter(self._moving))
         line = self._lines[route]
-        _, seq, body_bytes = line[0]
+        _, first_seq, seq, body_bytes = line[0]
         try:
             message = self.backlog.read(seq)
         except Unreadable:
@@ -144,6 +177,7 @@ class DelayedMessages(WaitingRoom):
             queues = self._routing.addressable  # those it was for when it fell due still get it
             due_for = [each for each in route if queues.get(each.name.encode()) is each]
             destinations = list(dict.fromkeys(self._route(message) + due_for))
+            self._first_seqs[seq] = first_seq
             self._send(route, destinations, seq, message, self.backlog.may_repeat(seq))
 
     def stop(self) -> None:

@@ -10,6 +10,7 @@ import msgpack
 
 from amqp_server.persistence.message import NEVER, Message
 
+MAX_QUEUES_NOTED: Final = 16
 _PACKER: Final = msgpack.Packer()
 
 
@@ -21,9 +22,8 @@ class Notes:
         self.returns = 0  # these two are as of its last wait for a retry
         self.expires_ms = NEVER
         self.recent_deaths: int | None = None  # since an operator moved it, if one has
-        self.route: list[
-            list[str]
-        ] = []  # in an outbox: the kinds and names it was for at its death
+        self.route: list[list[str]] = []  # in an outbox: the kinds and names it was for at first
+        self.due_for: list[str] = []  # of a blocked delayed message: its queues when it fell due
 
     @staticmethod
     def of(message: Message) -> Notes:
@@ -33,6 +33,7 @@ class Notes:
         notes = Notes(fields.get("cc", []), fields.get("bcc", []), fields.get("died", False))
         notes.returns, notes.expires_ms = fields.get("retry", [0, NEVER])
         notes.recent_deaths, notes.route = fields.get("recent"), fields.get("for", [])
+        notes.due_for = fields.get("due for", [])
         return notes
 
     def encode(self) -> bytes:
@@ -47,5 +48,7 @@ class Notes:
             fields["recent"] = self.recent_deaths
         if self.route:
             fields["for"] = self.route
+        if self.due_for:
+            fields["due for"] = self.due_for
         encoded: bytes = _PACKER.pack(fields)
         return encoded

@@ -71,7 +71,7 @@ class Transaction:
         return list(self.postponed.deliveries)
 
     def commit(self, then: Callable[[object], None]) -> None:
-        """As in RabbitMQ, a queue that refuses a publish fails the commit, and the rest stands."""
+        """A queue that refuses a publish fails it: other publishes stand, settlements don't."""
         _check(FAILED if self.postponed.is_stale() else 0)
         self._outcome = 0
         self._channel.wait_for(self._apply(), partial(self._after_applying, then))
@@ -137,7 +137,7 @@ class Transaction:
 
     def _must_wait(self) -> bool:
         is_spread = any(each.queue.is_spread() for each in self.postponed.sources)
-        return is_spread or len(self._pending) > 0 or self._outcome & FAILED != 0
+        return is_spread or len(self._pending) > 0 or self._outcome & (FAILED | REFUSED) != 0
 
     def _settle(self, is_small: bool) -> Future:
         if not is_small:
@@ -162,7 +162,7 @@ class Transaction:
         channel.wait_for(safe, partial(self._after_publishes, then))
 
     def _after_publishes(self, then: Callable[[object], None], outcome: int) -> None:
-        _check(FAILED if self.postponed.is_stale() else outcome & FAILED)
+        _check(FAILED if self.postponed.is_stale() else outcome)
         self._outcome = outcome
         self._channel.wait_for(self._settle(self._is_small()), partial(self._finish, then))
 

@@ -115,7 +115,8 @@ def _refuse_lockout(api: Api, document: Item) -> None:
 
 def send_definitions(
     api: Api, document: Item, vhost: str | None, skip_unsupported: bool, as_json: bool
-) -> None:
+) -> list[str]:
+    """Return the broker's note on each item that it skipped, which starts with the item's name."""
     path = within(vhost, "definitions")
     query = {"skip_unsupported": "true"} if skip_unsupported else {}
     try:
@@ -128,11 +129,12 @@ def send_definitions(
             say(f"Cannot import: {problem}", err=True)
         hint = "" if skip_unsupported else "; --skip-unsupported imports the rest"
         raise Failure(f"nothing was imported{hint}") from None
-    skipped = (answer or {}).get("skipped", [])
+    skipped: list[str] = (answer or {}).get("skipped", [])
     if as_json:
         print_json({"skipped": skipped})
-        return
+        return skipped
     for item in skipped:
         say(f"Skipped: {item}", err=True)
     less = f", less {len(skipped):,} skipped" if skipped else ""
     say(f"Imported {_contents(document)}{less}.")
+    return skipped

@@ -53,14 +53,26 @@ def _plan(api: Api, source: Item, overwrite: bool) -> Item:
     return plan.document
 
 
-def _move_messages(api: Api, old: Api, listener: tuple[str, int], queues: list[Item]) -> None:
+def _imported(api: Api, queues: list[Item], skipped: list[str]) -> list[Item]:
+    """A skipped queue may have a namesake here, which need not keep messages as it does."""
     here = {(queue["vhost"], queue["name"]) for queue in api.fetch("queues")}
+    imported = []
+    for queue in queues:
+        name, vhost = queue["name"], queue["vhost"]
+        what, label = located("queue", name, vhost), f"queue '{name}' in vhost '{vhost}': "
+        if (vhost, name) not in here:
+            say(f"Left the messages of {what}: it doesn't exist here.", err=True)
+        elif any(note.startswith(label) for note in skipped):
+            say(f"Left the messages of {what}: the queue of that name here differs.", err=True)
+        else:
+            imported.append(queue)
+    return imported
+
+
+def _move_messages(api: Api, old: Api, listener: tuple[str, int], queues: list[Item]) -> None:
     unfinished = 0
     for queue in queues:
         what = located("queue", queue["name"], queue["vhost"])
-        if (queue["vhost"], queue["name"]) not in here:
-            say(f"Left the messages of {what}: it doesn't exist here.", err=True)
-            continue
         try:
             move_queue(api, old, listener, queue)
         except Failure as failure:
@@ -116,6 +128,6 @@ def migrate(
     if messages:
         queues = counted(len(document["queues"]), "queue")
         options.confirm(f"Take the messages of {queues} out of {old.url}?", yes)
-    send_definitions(api, document, None, skip_unsupported, False)
+    skipped = send_definitions(api, document, None, skip_unsupported, False)
     if messages:
-        _move_messages(api, old, listener, document["queues"])
+        _move_messages(api, old, listener, _imported(api, document["queues"], skipped))

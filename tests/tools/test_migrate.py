@@ -166,6 +166,20 @@ def test_what_does_not_fit_stays_in_the_source_until_the_next_run(old, new, migr
     assert first + bodies_in(new, old.vhost, "q") == numbered(900)
 
 
+@pytest.mark.parametrize(
+    "namesake", [{"durable": False}, {"durable": True, "arguments": {"x-message-ttl": 1}}]
+)
+def test_the_messages_of_a_skipped_queue_do_not_go_to_its_namesake(old, new, migrate, namesake):
+    migrate()
+    with connect(new.url, old.vhost) as connection:
+        connection.channel().queue_declare("q", **namesake)
+    for name in "q", "q2":
+        fill(old, name, numbered(3))
+    assert "Left the messages of queue 'q' " in migrate("--messages", "--skip-unsupported").err
+    assert count(old.channel, "q") == 3
+    assert bodies_in(new, old.vhost, "q2") == numbered(3)
+
+
 def test_a_crash_here_loses_nothing(old, new, migrate, command):
     fill(old, "q", numbered(10_000))
     migrate()

@@ -86,15 +86,18 @@ class Inspection:
                 backlog.erase(page, slot)
                 self.lost[backlog.id] += 1
 
+    def has_lost(self) -> bool:
+        """Whether `store` may lack messages that the directory had."""
+        made_again = self.store.backlogs.keys() - self._found_backlogs
+        return bool(self.lost or self.journal.damaged or made_again)
+
     def repair(self) -> list[str]:
         """Make `store` the directory's content, and name the files that keep the bad bytes.
 
         It can be interrupted anywhere and run again.
         """
         kept = [name for each in self.damaged + self.journal.torn if (name := self._keep(each))]
-        made_again = self.store.backlogs.keys() - self._found_backlogs
-        has_lost = self.lost or self.journal.damaged or made_again
-        if has_lost and recovery.STAMP_NAME in self._disk.names():
+        if self.has_lost() and recovery.STAMP_NAME in self._disk.names():
             self._disk.delete(recovery.STAMP_NAME)  # so its cluster stops relying on these copies
             self._disk.sync()
         if recovery.CLEAN_NAME not in self._disk.names():

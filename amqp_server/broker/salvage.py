@@ -75,6 +75,20 @@ def salvage(store: Store, now_ms: int) -> list[str]:
     return changes
 
 
+def forget_seen(store: Store) -> None:
+    """In a cluster, a message that a copy has seen and lacks counts as settled, and others drop it.
+
+    After a loss that no longer follows.
+    """
+    for key, saved in store.definitions():
+        if key[0] == "copy":
+            store.define(key, saved | {"seen": [[] for _ in saved["backlogs"]]})
+
+
+def has_cluster_records(store: Store) -> bool:
+    return any(key[0] in (*_OF_A_CLUSTER, "etcd") for key, _ in store.definitions())
+
+
 def _restore_what_fits(broker: Broker) -> list[str]:
     changes = []
     for key, _, restore in restore_steps(broker):

@@ -10,7 +10,13 @@ from pathlib import Path
 import click
 import platformdirs
 
-from amqp_server.broker.salvage import backlog_owners, check_definitions, salvage
+from amqp_server.broker.salvage import (
+    backlog_owners,
+    check_definitions,
+    forget_seen,
+    has_cluster_records,
+    salvage,
+)
 from amqp_server.management.cli.configuration import ENV_PREFIX
 from amqp_server.management.cli.empty_values import NonEmptyPath, refuse_empty
 from amqp_server.management.text import printable
@@ -20,6 +26,7 @@ from amqp_server.persistence.inspection import Inspection
 from amqp_server.persistence.journal_scan import Stretch
 from amqp_server.persistence.retrying import BLOCK_BYTES, RetryingDirectory
 from amqp_server.server.listeners import raise_descriptor_limit
+from amqp_server.server.node import CLUSTER_KEY
 
 _data_dir_option = click.option(
     "--data-dir",
@@ -38,6 +45,11 @@ _skip_option = click.option(
 _READ_ADVICE = (
     "; no message was given up. Try again once the disk works, or add --skip-bad-sectors if it "
     "never will"
+)
+_LOST_IDENTITY = (
+    "this node's identity in its cluster is lost. Start it with its usual options: it joins as a "
+    "new node, and hands its messages to their queues. Then `cluster promote` it if a queue is "
+    "down, and `cluster forget` its old self, which `cluster status` lists"
 )
 
 
@@ -98,6 +110,11 @@ def _inspect(directory: RetryingDirectory) -> Inspection:
     return inspection
 
 
+def _require_owner(data_dir: Path) -> None:
+    if data_dir.stat().st_uid != os.geteuid() and os.geteuid() == 0:
+        raise StorageError("run this as its owner, who could not read files that root makes")
+
+
 @click.group()
 def data() -> None:
     """Check, repair or back up a data directory."""
@@ -120,19 +137,44 @@ def check(data_dir: Path, skips: bool) -> None:
 def repair(data_dir: Path, skips: bool) -> None:
     """Save all that is intact, and keep the damaged bytes aside. The broker must be stopped."""
     with _opened(data_dir, "repair", skips=skips) as directory:
-        if data_dir.stat().st_uid != os.geteuid() and os.geteuid() == 0:
-            raise StorageError("run this as its owner, who could not read files that root makes")
+        _require_owner(data_dir)
         inspection = _inspect(directory)
         if not _has_faults(inspection):
             _say("nothing to repair")
             return
-        changes = salvage(inspection.store, int(time.time() * 1000))
+        store = inspection.store
+        changes = salvage(store, int(time.time() * 1000))
+        if inspection.has_lost():
+            forget_seen(store)
+        if has_cluster_records(store) and not store.is_defined(CLUSTER_KEY):
+            changes.append(_LOST_IDENTITY)
         kept = [f"kept the bad bytes in {name}" for name in inspection.repair()]
         for line in [*changes, *kept]:
             _say(line)
         if left := _broken_invariants(Inspection(directory)):
             raise StorageError(f"a repair can't mend this: {'; '.join(left)}")
     _say("repaired")
+
+
+@data.command()
+@_data_dir_option
+def rejoin(data_dir: Path) -> None:
+    """Let a node that its cluster has forgotten join again as a new one, with its messages.
+
+    It must be stopped. At its next start it hands the messages to their queues, or to lost+found.
+    """
+    with _opened(data_dir, "change") as directory:
+        _require_owner(data_dir)
+        inspection = _inspect(directory)
+        if _has_faults(inspection):
+            raise StorageError("it is damaged; run `amqp-server data repair` first")
+        identity = inspection.store.definition(CLUSTER_KEY)
+        if identity is None:
+            raise StorageError("it belongs to no cluster")
+        forget_seen(inspection.store)  # the cluster can no longer tell whether it was put back
+        inspection.store.define(CLUSTER_KEY, identity | {"disk": None, "has_joined": False})
+        inspection.repair()
+    _say("at its next start, this node joins its cluster as a new one")
 
 
 @data.command()

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.amqp import QUORUM, Consumer, channel_error, drain_bodies, publish, pump_until
-from support.operating import PATIENCE_S, connect, run
+from support.operating import PATIENCE_S, connect, gather, run
 from support.waiting import wait_until
 
 BODIES = [b"%04d" % number * 10_000 for number in range(10)]
@@ -111,3 +111,26 @@ def test_a_leader_that_finds_damage_is_healed_by_a_mirror_or_else_mirrors_the_re
     n1.stop()
     intact = BODIES[:3] + BODIES[6:]  # three share a checksum
     assert drain_bodies(connect(n2), plain) == [plain.encode() + each for each in intact]
+
+
+def test_a_repair_that_loses_the_identity_too_does_not_pass_its_loss_off_as_settled(own_three):
+    n1, n2, _ = own_three.nodes
+    queue = own_three.declare(n1, arguments=QUORUM)
+    publish(connect(n1), queue, *BODIES, delivery_mode=2)
+    own_three.nodes[2].stop()  # a change of the in-sync set makes n1 store what it has seen
+    own_three.holders(queue, 2)
+    own_three.mend()
+    own_three.holders(queue, 3)
+    own_three.crash_all()
+    damage(n1, BODIES[4])
+    [journal] = [it for it in n1.data_dir.glob("journal-*") if b"has_joined" in it.read_bytes()]
+    journal.write_bytes(journal.read_bytes().replace(b"has_joined", b"?as_joined"))
+    said = run("data", "repair", "--data-dir", n1.data_dir)
+    n1.start()
+    own_three.wait_for(queue, lambda it: it["state"] == "down")
+    run("cluster", "promote", "n1", "--url", n1.http_url)
+    for node in own_three.nodes[1:]:
+        node.start()
+    own_three.holders(queue, 3)
+    gather(n2, queue, BODIES)
+    assert "identity" in said

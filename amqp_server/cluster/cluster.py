@@ -22,9 +22,10 @@ from amqp_server.cluster.etcd.client import Etcd
 from amqp_server.cluster.etcd.cluster_state import ClusterState, queue_keys
 from amqp_server.cluster.etcd.definition_log import DefinitionLog
 from amqp_server.cluster.etcd.view import EtcdView
-from amqp_server.cluster.links.messages import ASK, DIRECT_REPLY, LINKS, STATUS
+from amqp_server.cluster.links.messages import ASK, CLOCK, DIRECT_REPLY, LINKS, STATUS
 from amqp_server.cluster.links.peers import Peer, Peers
 from amqp_server.cluster.maintenance import Maintenance
+from amqp_server.cluster.membership.clock_offsets import ClockOffsets
 from amqp_server.cluster.membership.disk_health import DiskHealth
 from amqp_server.cluster.membership.failure_detector import FailureDetector
 from amqp_server.cluster.membership.members import Membership
@@ -36,6 +37,7 @@ from amqp_server.cluster.queues.review import review
 from amqp_server.cluster.queues.roles import TICKS_PER_S, Roles
 from amqp_server.cluster.recovery.lost_and_found import LostAndFound
 from amqp_server.cluster.recovery.rebuild import Rebuild
+from amqp_server.cluster.replication.offer_notices import OfferNotices
 from amqp_server.cluster.replication.proposals import Proposals
 from amqp_server.runtime.future import Future
 from amqp_server.runtime.halt import describe_bug
@@ -75,7 +77,9 @@ class Cluster:
         self.awaits_rebuild = trio.Event()  # before it has started
         self._borrowed_keys: set[bytes] = set()
         self.peers = Peers(node.loop, options.secret, self._identity)
+        self.clocks = ClockOffsets(node.loop.clock, broker.store, self.peers, self.members)
         self.proposals = Proposals(self.etcd, self.view, self.members)
+        self.offer_notices = OfferNotices(self.etcd, self.view, self.members)
         self.roles = Roles(
             broker, self.members, self.peers, self.log.values, self.proposals, review
         )
@@ -95,10 +99,12 @@ class Cluster:
         self.peers.handlers |= Dispatch(self.roles).handlers() | {
             STATUS: self.freshness.on_status,
             LINKS: self.failure_detector.on_links,
+            CLOCK: self.clocks.on_ask,
             ASK: self._on_ask,
             DIRECT_REPLY: other_nodes.on_reply,
         }
         self.peers.on_linked, self.peers.on_lost = self._on_linked, self._on_lost
+        self.clocks.on_set, self.clocks.on_known = self._on_clock_set, self.roles.review_all
         self.members.on_renewal = lambda: node.now(self.freshness.review)
         self.view.vet, self.rebuild.on_wait = self.rebuild.vet, self._let_operators_in
 
@@ -120,8 +126,10 @@ class Cluster:
             pass
         self.catalog.follow(self._borrowed_keys, {})
         self.members.refresh()
+        self.roles.mirrors.ahead |= self.offer_notices.queues_of(self.disk) & set(self.roles.copies)
         self.catalog.follow(set(values), values)
         self.roles.on_definitions(set(values))
+        self.rebuild.heed_outdated_mark()
         self.backup.note_everything(before)
         keys = queue_keys(before.definitions)
         for queue_id in keys.keys() - self.roles.logged_ids():
@@ -141,6 +149,7 @@ class Cluster:
         tasks = self.members.run, self.catalog.run, self.proposals.run, self.freshness.run
         for task in *tasks, self.rollback_guard.run, self._accept, self._dial_all:
             nursery.start_soon(task)
+        nursery.start_soon(self.offer_notices.run, self.roles.mirrors.ahead)
 
     def spawn(self, task: Callable[..., Awaitable[object]], *arguments: object) -> None:
         """Does nothing once the node's tasks have ended, while its links may still be open."""
@@ -159,6 +168,7 @@ class Cluster:
             self.roles.review_all()
         if "definitions" in folders:
             self.catalog.on_log_changed()
+            self.rebuild.heed_outdated_mark()
             self.freshness.tell_all()
         for key in keys if "placements" in folders else ():
             queue = self.roles.queues.get(key.removeprefix("placements/"))
@@ -167,7 +177,21 @@ class Cluster:
                 self.roles.set_placement(queue, placement)
         self.freshness.review()
 
+    def _on_clock_set(self, step_ms: int) -> None:
+        """Carry along what was timed while the clock was held back."""
+        broker = self.broker
+        broker.scheduler.now_ms += step_ms
+        broker.started_ms += step_ms
+        self.members.leased_until_ms += step_ms
+        for queue in self.roles.queues.values():
+            queue.since_ms += step_ms
+        for delays in self.roles.delays.values():
+            if (room := delays.delay().waiting) is not None:
+                room.doubtful_until_ms += step_ms
+        self.freshness.tell_all()
+
     def _on_linked(self, peer: Peer) -> None:
+        self.clocks.ask(peer)
         self.freshness.tell(peer)
         self.failure_detector.on_linked(peer)
         self.roles.review_all()
@@ -179,6 +203,7 @@ class Cluster:
 
     def _tick(self) -> None:
         self.peers.tick()
+        self.clocks.tick()
         self.freshness.tell_all()
         self.catalog.tick()
         self.roles.tick()

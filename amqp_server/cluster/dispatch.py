@@ -12,6 +12,7 @@ from amqp_server.cluster.links.peers import LOST, Handler, Peer
 from amqp_server.cluster.placement import Placement
 from amqp_server.cluster.queues.host import Host
 from amqp_server.cluster.queues.roles import Roles
+from amqp_server.cluster.replication.due_times import shifted, shifted_records
 from amqp_server.runtime.future import Future, resolved
 
 
@@ -61,7 +62,11 @@ class Dispatch:
     def _on_offer(self, peer: Peer, message: list[Any]) -> None:
         queue = self._roles.queues.get(message[1])
         leading = None if queue is None else queue.failover.leader
-        future = resolved(FAILED) if leading is None else leading.adopt(peer, message[3])
+        offset_ms = self._roles.peers.clock_offsets.get(peer.disk)
+        if leading is None or offset_ms is None:
+            future = resolved(FAILED)
+        else:
+            future = leading.adopt(peer, shifted_records(message[3], -offset_ms))
         peer.answer_when_ready(message[2], future)
 
     def _on_roll_call(self, peer: Peer, message: list[Any]) -> None:
@@ -82,10 +87,19 @@ class Dispatch:
         # A request must not overtake bounced publishes. A pause has already dropped deliveries.
         if host is None or (host.has_bounced and message[3] != "pause"):
             future.fail(LOST)
+        elif message[3] == "hold" and not self._convert_held(peer, message[4]):
+            future.resolve(FAILED)
         else:
             serving = host
             future.follow(lambda: serving.answer(message[3], message[4]))
         peer.answer_when_ready(message[2], future)
+
+    def _convert_held(self, peer: Peer, fields: list[Any]) -> bool:
+        """Put a delayed message's two times on this node's clock, if the peer's is known."""
+        offset_ms = self._roles.peers.clock_offsets.get(peer.disk)
+        if offset_ms is not None:
+            fields[3], fields[5] = shifted(fields[3], -offset_ms), shifted(fields[5], -offset_ms)
+        return offset_ms is not None
 
     def _to_remote(self, peer: Peer, message: list[Any]) -> None:
         kind: int = message[0]

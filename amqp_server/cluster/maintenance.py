@@ -95,12 +95,42 @@ class Maintenance:
         with _needing_etcd():
             await self._members.set_draining(is_draining)
 
-    async def drain(self, timeout_s: float) -> None:
+    def unfinished_offers(self) -> dict[ClusterQueue, str | None]:
+        """The queues whose leaders may lack messages that this node holds.
+
+        Each comes with what keeps them from getting there, or None if it only takes time.
+        """
+        roles, mirrors = self._roles, self._roles.mirrors
+        offers: dict[ClusterQueue, str | None] = {}
+        for queue_id, copy in roles.copies.items():
+            queue, backlogs = roles.queues.get(queue_id), [each for _, each in copy.present()]
+            if queue is None or queue.failover.leader is not None:
+                continue
+            has_messages = any(each.ready + each.out for each in backlogs)
+            if queue_id in mirrors.ahead:
+                errors = (each.read_error for each in backlogs if each.read_error)
+                offers[queue] = queue.failover.trouble or next(errors, None)
+            elif has_messages and not (mirrors.is_compared(queue_id) or queue.is_down()):
+                offers[queue] = None
+        return offers
+
+    async def hand_over(self, timeout_s: float) -> None:
         """Hand over each queue that has a mirror to take it."""
         await self.set_draining(True)
         found = self._cluster.lost_and_found
         await until(lambda: not (self.queues_on_the_move() or found.undeclared), timeout_s)
-        if found.undeclared:
+
+    async def drain(self, timeout_s: float) -> None:
+        """Hand over, and wait for the leaders to get the messages that they have never seen."""
+        cluster, deadline_s = self._cluster, trio.current_time() + timeout_s
+        await self.hand_over(timeout_s)
+
+        def has_offered() -> bool:
+            is_posted = cluster.offer_notices.queues_of(cluster.disk) == self._roles.mirrors.ahead
+            return is_posted and None not in self.unfinished_offers().values()
+
+        await until(has_offered, max(0, deadline_s - trio.current_time()))
+        if cluster.lost_and_found.undeclared:
             detail = f"this node has messages that have yet to get a queue in '{LOST_AND_FOUND}'"
             raise ChannelError(ReplyCode.RESOURCE_ERROR, detail)
 
@@ -163,13 +193,26 @@ class Maintenance:
     async def _copies_here(self, ids: list[str]) -> list[str]:
         return [id for id in ids if id in self._roles.copies]
 
-    async def orphans_of(self, name: str) -> Orphans:
+    def _refuse_if_ahead(self, name: str, disk: str) -> None:
+        ids, queues = self._cluster.offer_notices.queues_of(disk), self._roles.queues
+        lacking = sorted(queues[id].describe() for id in ids if id in queues)
+        if lacking:
+            more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
+            raise precondition_failed(
+                f"node '{name}' holds messages of {lacking[0]}{more} that the leader has never "
+                "seen; start it and drain it first, or give them up with --force"
+            )
+
+    async def orphans_of(self, name: str, force: bool = False) -> Orphans:
         """What forgetting that node would do. Raises `ChannelError` if it can't be forgotten."""
         cluster = self._cluster
-        if cluster.rebuild.is_under_way():
-            cluster.rebuild.disk_to_forget(name)
+        is_rebuilding = cluster.rebuild.is_under_way()
+        disk = cluster.rebuild.disk_to_forget(name) if is_rebuilding else self._disk_to_forget(name)
+        if not force:
+            self._refuse_if_ahead(name, disk)
+        if is_rebuilding:
             return Orphans([], [])
-        staying = self._members.known.keys() - {self._disk_to_forget(name)}
+        staying = self._members.known.keys() - {disk}
         everything = self._roles.queues.values()
         queues = [queue for queue in everything if staying.isdisjoint(queue.placement.in_sync)]
         ids = [queue.id for queue in queues]
@@ -185,10 +228,10 @@ class Maintenance:
             (orphans.kept if is_kept else orphans.deleted).append(queue)
         return orphans
 
-    async def forget(self, name: str) -> Orphans:
+    async def forget(self, name: str, force: bool = False) -> Orphans:
         """Remove a node for good, with the queues of which no other node has a copy."""
         cluster, etcd = self._cluster, self._cluster.etcd
-        orphans = await self.orphans_of(name)
+        orphans = await self.orphans_of(name, force)
         with _needing_etcd():
             if cluster.rebuild.is_under_way():
                 await cluster.rebuild.forget(name)

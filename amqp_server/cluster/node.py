@@ -15,6 +15,7 @@ from amqp_server.cluster.cluster import Cluster
 from amqp_server.cluster.definitions.standalone_import import StandaloneImport
 from amqp_server.cluster.etcd.client import EtcdError
 from amqp_server.cluster.maintenance import until
+from amqp_server.cluster.membership.clock_offsets import continues_clock
 from amqp_server.cluster.options import ClusterOptions
 from amqp_server.persistence.disk import Disk
 from amqp_server.persistence.store import Store
@@ -32,6 +33,7 @@ Result = TypeVar("Result")
 # first release refuses such a directory too, and doesn't drop the copies that it can't account for.
 _LAYOUT = 2
 _LINKS_S = 1.5  # how long a starting node waits for links before it takes clients
+_CLOCK_S = 3  # and how much longer for the time, if it needs that
 _PARTING_S = 3
 
 
@@ -45,6 +47,7 @@ class ClusterNode(Node):
         options: ClusterOptions,
     ) -> None:
         check_before_writing(disk, options)
+        self._clock = clock
         super().__init__(settings, disk, ports, clock)
         self._identity: dict[str, Any] = self.broker.store.definition(CLUSTER_KEY) or {}
         self.cluster = Cluster(self, options, self._identity.get("disk") or secrets.token_hex(8))
@@ -58,7 +61,9 @@ class ClusterNode(Node):
 
     def _restore(self, store: Store, now_ms: int, first_user: tuple[str, str] | None) -> Broker:
         self._first_user = first_user
-        return Broker(store, now_ms)
+        if continues_clock(store):
+            self._clock.hold_back()
+        return Broker(store, now_ms - self._clock.held_ms)
 
     def _open(self) -> None:
         """Clients wait in the listeners' backlogs until this node has joined."""
@@ -122,6 +127,7 @@ class ClusterNode(Node):
         await self._remember(False, standalone_import)
         await self.act(lambda: cluster.roles.restore_copies(is_behind))
         cluster.start(nursery)
+        self.now(cluster.clocks.save)
         await patiently(cluster.members.register)
         cluster.take_part(nursery)
         await patiently(cluster.rollback_guard.renew)
@@ -130,6 +136,11 @@ class ClusterNode(Node):
         await self._remember(True, standalone_import)
         others = cluster.members.live.keys() - {cluster.disk}
         await until(lambda: others <= cluster.peers.linked.keys(), _LINKS_S)
+        await until(lambda: not cluster.clocks.awaits_peers(), _CLOCK_S)
+        self.now(cluster.clocks.set_clock)
+        await until(
+            lambda: cluster.peers.linked.keys() <= cluster.peers.clock_offsets.keys(), _LINKS_S
+        )
         self.now(cluster.lost_and_found.search_directory)
         self.now(cluster.roles.open)
         with suppress(AmqpError):
@@ -177,7 +188,7 @@ class ClusterNode(Node):
 
     async def _hand_over(self) -> None:
         with suppress(AmqpError):
-            await self.cluster.maintenance.drain(_PARTING_S)
+            await self.cluster.maintenance.hand_over(_PARTING_S)
 
     async def _leave(self) -> None:
         if self.cluster.members.has_lease():

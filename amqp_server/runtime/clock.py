@@ -19,6 +19,11 @@ _STEADY_S: Final[Callable[[], float]] = partial(time.clock_gettime, _STEADY)
 _LEAD_KEY: Final[list[object]] = ["clock"]
 _MIN_STEP_MS: Final = 1000
 _CHECK_MS: Final = 1000
+_LONG_AGO_MS: Final = 24 * 3_600_000
+
+
+def has_due_times(store: Store) -> bool:
+    return any(backlog.due_ms != NEVER for backlog in store.backlogs.values())
 
 
 class Clock:
@@ -34,19 +39,35 @@ class Clock:
         self._steady_s = steady_s
         self._wall_s = wall_s
         self._offset_s = wall_s() - steady_s()
+        self.held_ms = 0  # by how much it is held back
 
     def now_ms(self) -> int:
         return int((self._steady_s() + self._offset_s) * 1000)
 
     def lead_ms(self) -> int:
         """How far it is ahead of the wall clock."""
-        return self.now_ms() - int(self._wall_s() * 1000)
+        return self.now_ms() + self.held_ms - int(self._wall_s() * 1000)
 
     def resume(self, store: Store) -> None:
         """Count on from the last run's clock, if stored messages are due by it."""
         lead_ms = store.definition(_LEAD_KEY)
-        if lead_ms is not None and any(b.due_ms != NEVER for b in store.backlogs.values()):
+        if lead_ms is not None and has_due_times(store):
             self._offset_s += lead_ms / 1000
+
+    def hold_back(self) -> None:
+        """Count from long ago, until the time is known. Call this before any timer is set.
+
+        Nothing stored falls due meanwhile, and whatever the time turns out to be, the step to it
+        is forward. All who read the clock can bear that, as they bear the machine's sleep.
+        """
+        self.held_ms = max(0, self.now_ms() - _LONG_AGO_MS)
+        self._offset_s -= self.held_ms / 1000
+
+    def release(self, error_ms: int) -> int:
+        """It would have been ahead by `error_ms`. Returns the step that it makes."""
+        step_ms, self.held_ms = max(0, self.held_ms - error_ms), 0
+        self._offset_s += step_ms / 1000
+        return step_ms
 
 
 class StepWatch:

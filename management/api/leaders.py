@@ -126,6 +126,8 @@ def copies_view(node: Node, queue: Queue) -> Json:
     name_of, wanted = cluster.members.name_of, it.copies_wanted()
     leader = name_of(it.placement.leader)
     view: Json = {"node": leader, "copies_wanted": wanted}
+    if holders := cluster.offer_notices.holders_of(it.id):
+        view["offered_by"] = sorted(map(name_of, holders))
     if it.is_down():
         view |= {"state": "down", "reason": it.failover.trouble, "copies_missing": wanted}
     elif it.failover.leader is None:

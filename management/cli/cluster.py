@@ -21,7 +21,9 @@ from amqp_server.management.cli.output import (
 from amqp_server.management.cli.status import fail_if_down, node_trouble
 from amqp_server.management.client import Refused, api_path
 
-_QUEUE_FIELDS = "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing"
+_QUEUE_FIELDS = (
+    "vhost,name,node,state,reason,synchronised_slave_nodes,syncing,copies_missing,offered_by"
+)
 _QUEUES_NAMED = 20
 
 
@@ -38,10 +40,16 @@ def _trouble(node: Item) -> list[str]:
     return found + node_trouble(node)
 
 
+def _is_short(queue: Item) -> bool:
+    return bool(queue.get("copies_missing") or queue["state"] != "running")
+
+
 def _lack(queue: Item) -> str:
     syncing = ", ".join(each["node"] for each in queue.get("syncing", []))
     short = f"{queue.get('copies_missing')} short" + (f"; syncing to {syncing}" if syncing else "")
-    return queue.get("reason") or short
+    lacks = [queue.get("reason") or short] if _is_short(queue) else []
+    lacks += [f"lacks messages that {name} holds" for name in queue.get("offered_by", [])]
+    return "; ".join(lacks)
 
 
 _NODE_COLUMNS: Columns = {
@@ -97,7 +105,7 @@ def dev(nodes: int, port: int, http_port: int, data_dir: Path | None) -> None:
 @cluster.command()
 @options.json_option
 def status(api: Api, as_json: bool) -> None:
-    """Show the nodes, and the queues that are down or short of copies.
+    """Show the nodes, and the queues that are down, short of copies or lacking messages.
 
     Exits with 7 while a queue is down, or etcd's keys have yet to be rebuilt.
     """
@@ -112,7 +120,7 @@ def status(api: Api, as_json: bool) -> None:
         if not overview["cluster"].get("etcd_loss"):
             raise
         queues, delays = [], []  # a node that waits to start can't list them
-    ailing = [it for it in queues + delays if it.get("copies_missing") or it["state"] != "running"]
+    ailing = [it for it in queues + delays if _is_short(it) or it.get("offered_by")]
     if as_json:
         print_json({"name": overview["cluster_name"], "nodes": nodes, "queues_in_trouble": ailing})
     else:
@@ -130,9 +138,14 @@ def _name_queues(heading: str, queues: list[Item], err: bool = False) -> None:
     for queue in queues[:_QUEUES_NAMED]:
         place = located(queue.get("kind", "queue"), queue["name"], queue["vhost"])
         lack = f": may be missing {queue['may_be_missing']}" if "may_be_missing" in queue else ""
-        say(f"  {place}{lack}", err=err)
+        obstacle = f": {queue['obstacle']}" if queue.get("obstacle") else ""
+        say(f"  {place}{lack}{obstacle}", err=err)
     if len(queues) > _QUEUES_NAMED:
         say(f"  and {len(queues) - _QUEUES_NAMED:,} more", err=err)
+
+
+def _is_draining(answer: Item) -> bool:
+    return bool(answer["moving"]) or any(not it["obstacle"] for it in answer.get("offering", []))
 
 
 @cluster.command()
@@ -142,7 +155,7 @@ def _name_queues(heading: str, queues: list[Item], err: bool = False) -> None:
 def drain(api: Api, node: str, undo: bool, timeout: float) -> None:
     """Hand a node's queues over to their mirrors, before maintenance. Its clients stay.
 
-    Fails if stopping the node would then stop a queue.
+    Fails if stopping the node would then stop a queue, or strand messages that a leader lacks.
     """
     path, deadline = api_path("nodes", node, "drain"), time.monotonic() + timeout
     if undo:
@@ -150,10 +163,16 @@ def drain(api: Api, node: str, undo: bool, timeout: float) -> None:
         say(f"Node '{node}' is no longer drained.")
         return
     with progress("Handing over"):
-        while (answer := api.request("POST", path))["moving"]:
-            if time.monotonic() > deadline:
-                waiting = counted(len(answer["moving"]), "queue")
-                raise Failure(f"no mirror is in sync yet for {waiting}", Exit.TIMED_OUT)
+        answer = api.request("POST", path)
+        while _is_draining(answer) and time.monotonic() <= deadline:
+            answer = api.request("POST", path)
+    if answer["moving"]:
+        waiting = counted(len(answer["moving"]), "queue")
+        raise Failure(f"no mirror is in sync yet for {waiting}", Exit.TIMED_OUT)
+    if offering := answer.get("offering"):
+        _name_queues("It has yet to give these their messages:", offering, True)
+        code = Exit.TIMED_OUT if _is_draining(answer) else Exit.FAILED
+        raise Failure(f"node '{node}' may hold messages that their leader has never seen", code)
     if answer["staying"]:
         _name_queues(
             "These have too few copies elsewhere, and would stop:", answer["staying"], True
@@ -181,16 +200,17 @@ def promote(api: Api, node: str, yes: bool) -> None:
 
 @cluster.command()
 @click.argument("node", type=options.NAME)
+@click.option("--force", is_flag=True, help="Even if it holds messages that a leader lacks.")
 @options.yes_option
-def forget(api: Api, node: str, yes: bool) -> None:
+def forget(api: Api, node: str, force: bool, yes: bool) -> None:
     """Remove a stopped node for good, with the queues that only it has."""
-    path = api_path("nodes", node)
-    plan = api.request("DELETE", path, dry_run="true")
+    path, query = api_path("nodes", node), {"force": "true"} if force else {}
+    plan = api.request("DELETE", path, None, dry_run="true", **query)
     if plan["queues"]:
         heading = "No other node has these, so they go too, with their messages:"
         _name_queues(heading, plan["queues"], True)
-    options.confirm(f"Forget node '{node}'? Its data directory can never join again.", yes)
-    outcome = api.request("DELETE", path)
+    options.confirm(f"Forget node '{node}'? It can't start on its data directory as it is.", yes)
+    outcome = api.request("DELETE", path, None, **query)
     say(f"Forgot node '{node}', and deleted {counted(len(outcome['queues']), 'queue')}.")
     if "kept" in outcome:
         heading = "Another node may have copies of these. They are down until `cluster promote`:"

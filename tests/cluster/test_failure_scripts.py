@@ -276,6 +276,9 @@ async def test_a_quorum_leader_that_reaches_no_other_node_gives_way(world, a, b,
 async def test_a_leader_whose_disk_hangs_hands_over_what_it_cannot_sync(world, a, b, *_):
     a.disk_state = HUNG
     a.client.publish()
+    barrier = a.node.now(a.leader.barrier)
+    await world.flow()
+    assert not barrier.is_ready
     await world.run_until(lambda: not a.leader, "it waits for a hung disk")
     await world.run()
     await confirmed(world, b)

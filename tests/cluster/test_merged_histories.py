@@ -3,13 +3,14 @@
 import shutil
 
 import pytest
+from cluster.test_clocks import HOUR_MS, set_wall_clock
 
 from support.amqp import QUORUM, drain_bodies, publish, queue_exists
 from support.operating import connect, eventually, gather, run, wait_for_log, wait_until_ready
 
 BODIES = [b"1", b"2", b"3"]
 FOUND = "lost+found"
-MUCH_LATER = {"x-delay": 3_600_000}
+MUCH_LATER = {"x-delay": HOUR_MS}
 DELAYED = {"exchange_type": "x-delayed-message", "arguments": {"x-delayed-type": "fanout"}}
 
 
@@ -22,12 +23,14 @@ def leave_n1_behind(three):
     three.expire_leases("n1")
 
 
-def go_on_from_the_snapshot(three):
+def go_on_from_the_snapshot(three, after_s=0):
     n1, n2, n3 = three.nodes
     n3.stop()
     n2.stop()
     three.etcd.restore()
     three.expire_leases("n2", "n3")
+    for node in three.nodes if after_s else []:
+        set_wall_clock(node, after_s)
     n1.start()
 
 
@@ -192,3 +195,24 @@ def test_a_running_node_keeps_a_copy_that_cannot_be_merged_in_lost_and_found(own
     start_the_others(own_three)
     assert take_found(own_three, 1) == [BODIES]
     gather(n1, "namesake", [b"durable"])
+
+
+def test_what_a_stale_node_drops_by_its_old_definitions_stays_in_the_other_copies(own_three):
+    n1, n2, _ = own_three.nodes
+    expiring, dead, target = (own_three.declare(n1, arguments=QUORUM) for _ in range(3))
+    channel = connect(n1)
+    channel.exchange_declare("later", durable=True, **DELAYED)
+    publish(channel, expiring, *BODIES, delivery_mode=2, expiration=str(HOUR_MS))
+    publish(channel, "", *BODIES, exchange="later", delivery_mode=2, headers=MUCH_LATER)
+    leave_n1_behind(own_three)
+    definition = {"dead-letter-exchange": "", "dead-letter-routing-key": dead}
+    own_three.api().put("policies", "/", "dead", pattern=expiring, definition=definition)
+    connect(n2).queue_bind(target, "later")
+
+    go_on_from_the_snapshot(own_three, after_s=2 * HOUR_MS // 1000)
+    n1.restart()  # so that its epochs are the highest
+    own_three.wait_for(expiring, lambda it: it["messages"] == 0)
+    start_the_others(own_three)
+    for queue in dead, target:
+        own_three.holders(queue, 3)
+        gather(n2, queue, BODIES)

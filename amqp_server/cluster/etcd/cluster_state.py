@@ -4,6 +4,10 @@ Usually one node's state includes all the others, and is simply taken. But a nod
 before an etcd was restored can't tell that it was, and may have gone on from there. Then there are
 two histories, and the merge keeps every queue of both. Where they define one name in two ways, it
 takes the way that keeps messages more safely.
+
+A node that lacks some of the definitions is *outdated*. It may have gone on without a binding or a
+dead-letter exchange, and dropped messages that those would have kept. So what it has settled must
+not count against other copies.
 """
 
 from functools import reduce
@@ -46,6 +50,12 @@ class ClusterState(NamedTuple):
 def merged_key(queue_id: str) -> bytes:
     """The definition that names the queue into which that one has been merged."""
     packed: bytes = msgpack.packb(["merged", queue_id])
+    return packed
+
+
+def outdated_key(disk: str) -> bytes:
+    """The definition that changes whenever a rebuild finds that node outdated."""
+    packed: bytes = msgpack.packb(["outdated", disk])
     return packed
 
 
@@ -105,6 +115,21 @@ def merge(states: list[ClusterState]) -> tuple[dict[bytes, bytes], dict[str, Pla
         for id in homes_of(definitions)
     }
     return definitions, placements
+
+
+def mark_outdated(
+    states: dict[str, ClusterState],
+    definitions: dict[bytes, bytes],
+    placements: dict[str, Placement],
+    token: bytes,
+) -> tuple[dict[bytes, bytes], dict[str, Placement]]:
+    """Amend the merge of these states, by disk. An outdated leader must take its role anew."""
+    version = version_of(definitions)
+    outdated = {d for d, it in states.items() if not includes(version_of(it.definitions), version)}
+    return definitions | {outdated_key(disk): msgpack.packb(token) for disk in outdated}, {
+        id: each._replace(epoch=each.epoch + 1) if each.leader in outdated else each
+        for id, each in placements.items()
+    }
 
 
 def choose_placement(placements: list[Placement], has_forked: bool) -> Placement:

@@ -5,6 +5,7 @@ secret/              a slow hash of the secret that the running nodes share
 members/DISK         each node that has joined; see `membership` for its incarnation
 forgotten/DISK       each node that has been removed for good
 stamps/DISK          see `stamps`
+offers/DISK          see `offer_notices`
 live/DISK            leased: the same as in members, while the node runs
 applied/DISK         leased: how far its definitions are, for peers that it has no link to
 locks/DISK           leased: the oldest may change definitions

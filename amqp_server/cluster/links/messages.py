@@ -13,6 +13,7 @@ ANSWER: Final = 3  # call, value, reply code or 0, detail
 PLACEMENT: Final = 4  # queue id, placement
 DIRECT_REPLY: Final = 5  # vhost, key, address, header, body
 LINKS: Final = 6  # the disks that the sender has a link to
+CLOCK: Final = 7  # call, whether the sender's clock is set; the answer is a clock's id and time
 
 # From a queue's leader to a mirror, and back. Each starts with the queue's id.
 START: Final = 10  # session, placement, what the leader has seen

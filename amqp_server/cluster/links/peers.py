@@ -116,6 +116,7 @@ class Peers:
         self.identity = identity  # cluster id, disk, name, incarnation
         self.linked: dict[str, Peer] = {}
         self.incarnations: dict[str, int] = {}  # of the linked ones
+        self.clock_offsets: dict[str, int] = {}  # how far ahead they are, once that is known
         self.handlers: dict[int, Handler] = {ANSWER: Peer.on_answer}
         self.on_linked: Callable[[Peer], None] = lambda peer: None
         self.on_lost: Callable[[Peer], None] = lambda peer: None
@@ -158,6 +159,7 @@ class Peers:
         peer.is_lost = True
         del self.linked[peer.disk]
         del self.incarnations[peer.disk]
+        self.clock_offsets.pop(peer.disk, None)
         self.on_lost(peer)
         peer.fail_calls()
 

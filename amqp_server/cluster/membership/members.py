@@ -120,7 +120,7 @@ class Membership:
     def removal(self, disk: str) -> list[Json]:
         """The operations that remove a node for good."""
         etcd = self._etcd
-        deletions = [etcd.delete(f"{folder}/{disk}") for folder in ("members", "stamps")]
+        deletions = [etcd.delete(f"{name}/{disk}") for name in ("members", "stamps", "offers")]
         return [*deletions, etcd.put(f"forgotten/{disk}", b"")]
 
     def recall(self, is_behind: bool) -> None:

@@ -37,6 +37,9 @@ class Mirror:
 
 class Mirrors:
     def __init__(self, roles: Roles) -> None:
+        # The queues of which this node holds messages that the leader lacked when it last said.
+        self.ahead: set[str] = set()
+        self._compared: dict[str, Peer] = {}  # the leader that said so, while it leads over a link
         self._roles = roles
         self._mirrors: dict[str, Mirror] = {}  # by queue id
         self._offers: dict[str, Offer] = {}
@@ -61,14 +64,27 @@ class Mirrors:
         """Begin to send what the leader hasn't seen, and say whether there is any."""
         self.end_offer(queue.id)
         chunks = unseen_messages(self._roles.copy_of(queue), seen)
-        if chunks is not None:
-            on_done = partial(self.end_offer, queue.id)
+        self._compared[queue.id] = leader
+        if chunks is None:
+            self.ahead.discard(queue.id)
+        else:
+            self.ahead.add(queue.id)
+            on_done = partial(self._on_offered, queue.id)
             offer = Offer(queue.scheduler, leader, queue.id, chunks, on_done)
             self._offers[queue.id] = offer
             offer.send_next()
         return chunks is not None
 
+    def _on_offered(self, queue_id: str) -> None:
+        self.ahead.discard(queue_id)
+        del self._offers[queue_id]
+
+    def is_compared(self, queue_id: str) -> bool:
+        """Whether `ahead` goes by the word of the queue's present leader."""
+        return queue_id in self._compared
+
     def end_offer(self, queue_id: str) -> None:
+        self._compared.pop(queue_id, None)
         if queue_id in self._offers:
             self._offers.pop(queue_id).stop()
 
@@ -140,12 +156,13 @@ class Mirrors:
     def stop(self, queue_id: str) -> None:
         self._mirrors.pop(queue_id, None)
         self._early.pop(queue_id, None)
+        self.ahead.discard(queue_id)
         self.end_offer(queue_id)
 
     def on_link_lost(self, peer: Peer) -> None:
         self._mirrors = {id: each for id, each in self._mirrors.items() if each.leader != peer.disk}
         self._early = {id: each for id, each in self._early.items() if each[0] is not peer}
-        for queue_id in [id for id, offer in self._offers.items() if offer.leader is peer]:
+        for queue_id in [id for id, leader in self._compared.items() if leader is peer]:
             self.end_offer(queue_id)
 
 

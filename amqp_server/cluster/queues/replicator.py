@@ -11,10 +11,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 from amqp_server.broker.routing.receipts import ACCEPTED, FAILED
-from amqp_server.cluster.links.messages import COMPARE
+from amqp_server.cluster.links.messages import COMPARE, RECORDS
 from amqp_server.cluster.placement import first_page
 from amqp_server.cluster.replication.copies import CONSUMED, MESSAGES, Copy, Recorder
 from amqp_server.cluster.replication.differences import CopyDifferences
+from amqp_server.cluster.replication.due_times import shifted_records
 from amqp_server.cluster.replication.replication import (
     Differences,
     Leader,
@@ -51,6 +52,8 @@ class _OwnSync(Job):
 def _send(roles: Roles, queue_id: str, disk: str, message: list[Any], size_bytes: int) -> None:
     peer = roles.peers.linked.get(disk)
     if peer is not None:
+        if message[0] == RECORDS:
+            message[-1] = shifted_records(message[-1], roles.peers.clock_offsets[disk])
         peer.send([message[0], queue_id, *message[1:]], size_bytes)
 
 
@@ -108,11 +111,11 @@ class Replicator(Job):
             self._to_compare.add(disk)
         self._roles.review_soon(self.queue)
 
-    def _compare(self, around: Surroundings) -> None:
+    def _compare(self) -> None:
         """A spare that the review has just discarded offers its messages anyway."""
         machine, disks, self._to_compare = self.machine, self._to_compare, set()
         for disk in sorted(disks):
-            if disk in machine.sessions or (disk in machine.spares and disk not in around.ailing):
+            if disk in machine.sessions or disk in machine.spares:
                 self._send(disk, [COMPARE, machine.placement.epoch, self._copy.seen_spans()], 0)
 
     def _record(self, record: object, size_bytes: int) -> None:
@@ -219,7 +222,7 @@ class Replicator(Job):
         self.machine.min_copies = self.queue.rule().min_copies
         self.machine.copies_wanted = self.queue.copies_wanted()
         self.machine.review(around)
-        self._compare(around)
+        self._compare()
         self.follow_machine()
         while self._uncommitted and self._uncommitted[0][0] <= self.machine.committed:
             self._uncommitted.popleft()[1].resolve(ACCEPTED)

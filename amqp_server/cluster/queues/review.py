@@ -28,6 +28,8 @@ def review(roles: Roles, queue: ClusterQueue) -> None:
         _review_leader(roles, queue, leading)
     elif not placing.may_lead(queue.placement, roles.members.me, queue.durable):
         _review_other(roles, queue)
+    elif roles.members.loss is not None:  # the rebuild may yet find this node outdated
+        roles.watched[queue] = None
     # A leader that hands over first says what became of our publishes.
     elif remote is None or remote.peer.disk not in roles.members.live:
         _lead(roles, queue)
@@ -81,7 +83,9 @@ def surroundings(roles: Roles, queue: ClusterQueue, leading: LeaderQueue) -> Sur
     wanted = placing.wanted_disks(queue.rule(), queue.id, me.disk, holders, usable)
     heirs = placing.heirs(queue.id, me, wanted, usable)
     ailing = [each.disk for each in usable if each.disk_state != WELL]
-    linked, is_hung = roles.peers.incarnations, me.disk_state == HUNG
+    # Records can't go to a node until its clock is known.
+    linked = {disk: roles.peers.incarnations[disk] for disk in roles.peers.clock_offsets}
+    is_hung = me.disk_state == HUNG
     return Surroundings(linked, roles.present(queue), wanted, heirs, ailing, is_hung)
 
 

@@ -180,8 +180,17 @@ class Roles:
             if key[0] == "copy":
                 copy = self.copies[key[1]] = Copy(store, key[1], True)
                 copy.restore(saved)
-                if has_lost_messages:
-                    copy.forget_seen()
+        if has_lost_messages:
+            self.forget_seen()
+
+    def forget_seen(self) -> None:
+        """No other copy is to drop a message because this node has settled it so far."""
+        for queue in self.queues.values():
+            if queue.failover.leader is not None:
+                self.step_back(queue)
+                self.review_soon(queue)
+        for copy in self.copies.values():
+            copy.forget_seen()
 
     def release_copy(self, queue_id: str, key: bytes | None) -> None:
         """Its queue is no longer defined. `key` is that of its definition, if that is known.

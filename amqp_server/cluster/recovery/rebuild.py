@@ -23,7 +23,13 @@ import trio
 
 from amqp_server.cluster.etcd.backup import FOLDERS
 from amqp_server.cluster.etcd.client import PER_REQUEST, QUICK_S, Entry, EtcdError, Json, in_parts
-from amqp_server.cluster.etcd.cluster_state import ClusterState, is_continued_by, merge
+from amqp_server.cluster.etcd.cluster_state import (
+    ClusterState,
+    is_continued_by,
+    mark_outdated,
+    merge,
+    outdated_key,
+)
 from amqp_server.cluster.etcd.definition_log import new_token, read_definitions, writes_for
 from amqp_server.cluster.etcd.view import BASE_KEY, REBUILD_KEY, RETRY_S, Folders
 from amqp_server.cluster.membership.members import display_names, members_in, stopped_disk
@@ -41,8 +47,12 @@ ANOTHER_CLUSTER = (
     "etcd, stop that node, empty etcd and that node's directory, and start it last. That erases "
     "all that the new cluster has confirmed, so first take out any messages that clients gave it"
 )
-FORGOTTEN = "the cluster has forgotten this node; start it on an empty data directory"
+FORGOTTEN = (
+    "the cluster has forgotten this node; start it on an empty data directory. Or, to get at the "
+    "messages in this one, run `amqp-server data rejoin` on it and start it again"
+)
 _LOST = "etcd has lost keys that the nodes had seen"
+_OUTDATED_KEY: list[object] = ["outdated"]  # the last such mark that this node has acted on
 _LEASE_S = 10
 _NEW_NODE_S = 3
 _REVISION_MARGIN = 100_000  # for those that only a node which has been forgotten had seen
@@ -95,6 +105,18 @@ class Rebuild:
         base = folders.get("base", {}).get("")
         await self._take_part(state, self._etcd.is_at(BASE_KEY, base.revision if base else 0))
         return False
+
+    def heed_outdated_mark(self) -> None:
+        """Call this in the turn in which the definitions change, before any role is reviewed."""
+        cluster, store = self._cluster, self._cluster.broker.store
+        mark = cluster.log.values.get(outdated_key(cluster.disk))
+        if mark is not None and mark != store.definition(_OUTDATED_KEY):
+            log.warning(
+                "this node lacked some definitions when etcd's keys were rebuilt, so messages that "
+                "it has settled come again if another node still holds them"
+            )
+            cluster.roles.forget_seen()
+            store.define(_OUTDATED_KEY, mark)
 
     def _state_in(self, folders: Folders) -> ClusterState:
         definitions = read_definitions(self._etcd, folders.get("definitions", {}))
@@ -217,14 +239,15 @@ class Rebuild:
             return False
         members, forgotten = await self._members(reports)
         reports = {disk: report for disk, report in reports.items() if disk not in forgotten}
-        states = [await self._state_of(report) for report in reports.values()]
-        definitions, placements = merge(states)
-        if all(state.definitions != definitions for state in states):
+        states = {disk: await self._state_of(report) for disk, report in reports.items()}
+        definitions, placements = merge(list(states.values()))
+        if all(state.definitions != definitions for state in states.values()):
             log.warning(
                 "the nodes have gone on in different histories, which are now merged; of two "
                 "queues or exchanges of one name, the one that keeps messages more safely stands"
             )
-        number = max(state.number for state in states) + 1
+        definitions, placements = mark_outdated(states, definitions, placements, new_token())
+        number = max(state.number for state in states.values()) + 1
         small = [
             *(etcd.put(f"forgotten/{disk}", b"") for disk in forgotten),
             *(etcd.put(f"members/{disk}", msgpack.packb(it)) for disk, it in members.items()),

@@ -33,7 +33,7 @@ class Offer:
         chunks: Iterator[Chunk | None],
         on_done: Callable[[], None],
     ) -> None:
-        self.leader = leader
+        self._leader = leader
         self._queue_id = queue_id
         self._chunks = chunks
         self._on_done = on_done
@@ -48,7 +48,7 @@ class Offer:
         elif chunk == NO_MORE:
             self._on_done()
         else:
-            call = self.leader.call([OFFER, self._queue_id], [chunk[0]], chunk[1])
+            call = self._leader.call([OFFER, self._queue_id], [chunk[0]], chunk[1])
             call.when_ready(partial(self._on_answer, call))
 
     def _on_answer(self, call: Future) -> None:

@@ -48,7 +48,10 @@ async def drain(call: Call) -> Json:
     await maintenance.drain(_DRAIN_S)
     moving = maintenance.queues_on_the_move()
     staying = set(maintenance.queues_that_would_stop()).difference(moving)
-    return {"moving": _named(moving), "staying": _named(list(staying))}
+    offers = maintenance.unfinished_offers()
+    offering = [queue_reference(it) | {"obstacle": offers[it]} for it in _in_order(list(offers))]
+    answer = {"moving": _named(moving), "staying": _named(list(staying))}
+    return answer | ({"offering": offering} if offering else {})
 
 
 @routes.delete("nodes/{node}/drain", at=_find_node)
@@ -73,5 +76,5 @@ async def promote(call: Call) -> Json:
 async def forget(call: Call) -> Json:
     maintenance, name = _cluster(call).maintenance, call.path["node"]
     step = maintenance.orphans_of if call.query.flag("dry_run") else maintenance.forget
-    deleted, kept = await step(name)
+    deleted, kept = await step(name, call.query.flag("force"))
     return {"queues": _named(deleted)} | ({"kept": _named(kept)} if kept else {})

@@ -24,6 +24,8 @@ from amqp_server.server.node import Node
 from amqp_server.server.storage.storage import Storage
 from amqp_server.wire.errors import AmqpError
 
+_CLOCK_ERRORS_S = {"b": 3600, "d": -3600}
+
 
 class WaitingWorker(Worker):
     """It has no thread. Its tasks wait in a list that all of a node's workers share."""
@@ -89,7 +91,8 @@ class SimulatedClusterNode(ClusterNode, _NodeWithoutThreads):
             secret=b"secret",
             secret_digest=str.encode,
         )
-        clock = Clock(trio.current_time, lambda: 1e9 + trio.current_time())
+        wall_s = 1e9 + _CLOCK_ERRORS_S.get(machine.name, 0)
+        clock = Clock(trio.current_time, lambda: wall_s + trio.current_time())
         super().__init__(None, machine.disk, [], clock, options)
 
     async def run(self):

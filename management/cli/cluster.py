@@ -133,7 +133,7 @@ def status(api: Api, as_json: bool) -> None:
     fail_if_down(overview, sum(each["state"] == "down" for each in ailing))
 
 
-def _name_queues(heading: str, queues: list[Item], err: bool = False) -> None:
+def _name_queues(heading: str, queues: list[Item], err: bool = True) -> None:
     say(heading, err=err)
     for queue in queues[:_QUEUES_NAMED]:
         place = located(queue.get("kind", "queue"), queue["name"], queue["vhost"])
@@ -170,13 +170,11 @@ def drain(api: Api, node: str, undo: bool, timeout: float) -> None:
         waiting = counted(len(answer["moving"]), "queue")
         raise Failure(f"no mirror is in sync yet for {waiting}", Exit.TIMED_OUT)
     if offering := answer.get("offering"):
-        _name_queues("It has yet to give these their messages:", offering, True)
+        _name_queues("It has yet to give these their messages:", offering)
         code = Exit.TIMED_OUT if _is_draining(answer) else Exit.FAILED
         raise Failure(f"node '{node}' may hold messages that their leader has never seen", code)
     if answer["staying"]:
-        _name_queues(
-            "These have too few copies elsewhere, and would stop:", answer["staying"], True
-        )
+        _name_queues("These have too few copies elsewhere, and would stop:", answer["staying"])
         stopping = counted(len(answer["staying"]), "queue")
         raise Failure(f"node '{node}' is drained, but stopping it would stop {stopping}")
     say(f"Drained node '{node}'.")
@@ -192,7 +190,7 @@ def promote(api: Api, node: str, yes: bool) -> None:
         raise Failure(
             f"node '{node}' has no copy of a queue that is down; delete those that no node has"
         )
-    _name_queues(f"Node '{node}' can go on with these:", queues, True)
+    _name_queues(f"Node '{node}' can go on with these:", queues)
     options.confirm("Promote them? Other copies add what they have once their nodes run.", yes)
     promoted = api.request("POST", path)["queues"]
     say(f"Node '{node}' now leads {counted(len(promoted), 'more queue')}.")
@@ -208,10 +206,10 @@ def forget(api: Api, node: str, force: bool, yes: bool) -> None:
     plan = api.request("DELETE", path, None, dry_run="true", **query)
     if plan["queues"]:
         heading = "No other node has these, so they go too, with their messages:"
-        _name_queues(heading, plan["queues"], True)
+        _name_queues(heading, plan["queues"])
     options.confirm(f"Forget node '{node}'? It can't start on its data directory as it is.", yes)
     outcome = api.request("DELETE", path, None, **query)
     say(f"Forgot node '{node}', and deleted {counted(len(outcome['queues']), 'queue')}.")
     if "kept" in outcome:
         heading = "Another node may have copies of these. They are down until `cluster promote`:"
-        _name_queues(heading, outcome["kept"])
+        _name_queues(heading, outcome["kept"], err=False)

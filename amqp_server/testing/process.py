@@ -70,10 +70,7 @@ class Process:
                 env=_environment(),
                 start_new_session=True,  # Ctrl-C is for the tests, whose teardown may need it
             )
-
-    @property
-    def pid(self) -> int:
-        return self._popen.pid
+        self.pid = self._popen.pid
 
     def is_running(self) -> bool:
         return self._popen.poll() is None

@@ -1,6 +1,5 @@
 """Format a consumed message as a line, and write it to stdout so that it can't be lost."""
 
-import array
 import base64
 import errno
 import fcntl
@@ -9,6 +8,7 @@ import math
 import os
 import select
 import stat
+import sys
 import termios
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -80,9 +80,7 @@ def _plain_field(field: bytes) -> object:
 
 
 def _unread_bytes() -> int:
-    count = array.array("i", [0])
-    fcntl.ioctl(_STDOUT, termios.FIONREAD, count)
-    return count[0]
+    return int.from_bytes(fcntl.ioctl(_STDOUT, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def _wait_for_reader() -> None:

@@ -4,7 +4,6 @@ Every name starts with `perf.` and a random part, so a run touches nothing that 
 """
 
 import secrets
-import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -137,6 +136,6 @@ class Topology:
                     properties.content_type = "application/json"
                     properties.message_id = f"0b5e7c2a-91d4-4f3e-{_OWN_ID}"
                     properties.correlation_id = properties.message_id
-                    properties.timestamp = datetime.fromtimestamp(time.time(), UTC)
+                    properties.timestamp = datetime.now(UTC)
                 properties.headers = headers or None
                 yield route.key, ContentHeader(0, workload.size_bytes, properties).marshal()

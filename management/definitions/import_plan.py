@@ -4,8 +4,9 @@ A `Plan` checks each item against the broker and the items before it, and change
 steps can't fail, provided that nobody else makes the queues and exchanges that it is to make,
 changes a policy or deletes a virtual host. A step for something that has gone since does nothing.
 
-Clients may be served between the steps. So a new exchange shows only once it has its bindings,
-and permissions and policies come into force last.
+Clients may be served between the steps. So new queues and exchanges show all at once: under their
+policies, with the bindings of those exchanges, and after users' permissions have been changed.
+Then come users' first permissions, the bindings of older exchanges and the pass of the policies.
 """
 
 from collections import deque
@@ -21,7 +22,7 @@ from amqp_server.broker.definitions import ExchangeDefinition, QueueDefinition, 
 from amqp_server.broker.policies import Policy, PolicyTable
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.queues.types import QUEUE_TYPES
-from amqp_server.broker.routing.destination import Binding
+from amqp_server.broker.routing.destination import Binding, Destination
 from amqp_server.broker.routing.exchange import Exchange, make_router
 from amqp_server.broker.session import locked
 from amqp_server.broker.vhost import BUILT_IN_EXCHANGES, VirtualHost
@@ -79,6 +80,14 @@ class _Host:
         self.new_queues: set[str] = set()
         self.new_exchanges: dict[str, ExchangeDefinition] = {}
         self.hidden: dict[str, Exchange] = {}  # made, but still without some of their bindings
+        self.hidden_queues: dict[str, Queue] = {}
+        self.hidden_addresses: dict[bytes, Destination] = {}  # of those queues
+
+    def show(self, vhost: VirtualHost) -> None:
+        vhost.exchanges.update(self.hidden)
+        vhost.queues.update(self.hidden_queues)
+        vhost.routing.addressable.update(self.hidden_addresses)
+        self.hidden, self.hidden_queues, self.hidden_addresses = {}, {}, {}
 
 
 class Plan:
@@ -104,7 +113,7 @@ class Plan:
         ]
         self.notes: list[str] = []  # items that needn't be
         self.steps: deque[Step] = deque()
-        self._last_steps: deque[Step] = deque()  # once the new exchanges show
+        self._last_steps: deque[Step] = deque()  # once the new queues and exchanges show
         self._broker = broker
         self._only = only
         self._sections = {name: document.items(name) for name in _SECTIONS}
@@ -126,8 +135,7 @@ class Plan:
         yield from _taking(self.steps)
         hosts = [(self._broker.vhosts[name], host) for name, host in self._hosts.items()]
         for vhost, host in hosts:
-            vhost.exchanges.update(host.hidden)
-            host.hidden = {}
+            host.show(vhost)
         self._broker.version += 1
         yield from _taking(self._last_steps)
         for vhost, host in hosts:
@@ -224,6 +232,12 @@ class Plan:
         grant = partial(
             users.set_permissions, vhost=vhost, patterns=parse.read_patterns(item, *FULL_ACCESS)
         )
+
+        def replace(user: User) -> None:
+            if vhost in user.permissions:
+                grant(user)
+
+        self.steps.append(self._for_user(name, replace))
         self._last_steps.append(self._for_user(name, grant))
 
     def _topic_permissions(self, item: Fields) -> None:
@@ -307,8 +321,10 @@ class Plan:
         self.steps.append(partial(self._add_queue, new, policy))
 
     def _add_queue(self, new: QueueDefinition, policy: Policy | None) -> None:
-        vhost = self._broker.vhosts[new.vhost]
+        vhost, host, key = self._broker.vhosts[new.vhost], self._hosts[new.vhost], new.name.encode()
         vhost.add_queue_under(policy, self._broker.make_queue(vhost, new), None)
+        host.hidden_queues[new.name] = vhost.queues.pop(new.name)
+        host.hidden_addresses[key] = vhost.routing.addressable.pop(key)
 
     def _existing_queue(self, vhost: str, name: str) -> Queue | None:
         """Raises `ChannelError` for an exclusive one."""
@@ -346,13 +362,16 @@ class Plan:
 
     def _bind(self, place: str, source: str, kind: str, name: str, key: str, table: Table) -> None:
         """Unless an end has been deleted, or replaced by one that the binding doesn't fit."""
-        vhost, hidden = self._broker.vhosts[place], self._hosts[place].hidden
+        vhost, host = self._broker.vhosts[place], self._hosts[place]
 
         def exchange(name: str) -> Exchange:
-            return hidden.get(name) or vhost.exchange(name)
+            return host.hidden.get(name) or vhost.exchange(name)
+
+        def queue(name: str) -> Queue | None:
+            return host.hidden_queues.get(name) or self._existing_queue(place, name)
 
         with suppress(ChannelError):
-            destination = self._existing_queue(place, name) if kind == "queue" else exchange(name)
+            destination = queue(name) if kind == "queue" else exchange(name)
             if destination is not None:
                 vhost.bind(Binding(exchange(source), destination, key, table))
 

@@ -100,7 +100,8 @@ def test_a_crash_keeps_all_of_an_import_or_none(bench):
 def test_only_clients_that_name_what_an_import_makes_wait_for_it(bench):
     bench.settle()
     imported = bench.start_import(queues=queues(MANY))
-    bench.turn_until(lambda: "q0" in bench.vhost.queues)
+    before = count_stored(bench.broker)
+    bench.turn_until(lambda: count_stored(bench.broker) > before)
     same, differing = bench.declare("q149", durable=True), bench.declare("q148")
     assert bench.declare("another").is_ready
     assert not same.is_ready
@@ -115,6 +116,26 @@ def test_an_imported_exchange_shows_only_with_all_its_bindings(bench):
     bench.start_import(queues=queues(1), exchanges=[exchange("x")], bindings=bindings)
     bench.turn_until(lambda: "x" in bench.vhost.exchanges)
     assert len(bench.vhost.exchanges["x"].bindings) == MANY
+
+
+def test_an_imported_queue_shows_only_with_the_permissions_and_exchanges_of_its_import(bench):
+    rights = [{"user": "guest", "vhost": "/", "configure": "", "write": "", "read": ""}]
+    vhost, bindings = bench.vhost, [binding("x", "q1")]
+    bench.start_import(
+        permissions=rights, queues=queues(MANY), exchanges=[exchange("x")], bindings=bindings
+    )
+    bench.turn_until(lambda: vhost.queues or vhost.routing.addressable)
+    assert not bench.session().access.allows("read", "q0")
+    assert len(vhost.exchanges["x"].bindings) == 1
+    assert len(vhost.queues) == len(vhost.routing.addressable) == MANY
+
+
+def test_a_queue_may_expire_before_its_import_has_ended(bench):
+    brief = {"vhost": "/", "name": "brief", "arguments": {"x-expires": 1}}
+    imported = bench.start_import(queues=[brief, *queues(MANY)])
+    restarted = bench.restarted()
+    assert imported.result().problems == []
+    assert len(bench.vhost.queues) == len(restarted.broker.vhosts["/"].queues) == MANY
 
 
 def test_a_queue_that_is_deleted_during_an_import_takes_its_bindings_along(bench):

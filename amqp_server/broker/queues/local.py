@@ -384,6 +384,8 @@ class LocalQueue(LocalBackend):
         """No client has asked for this, so it waits for as long as dead letters do."""
         if self.is_closed or not self._queue_expiry.is_over():
             return
+        name, vhost = self.queue.name, self.queue.definition.vhost
+        self._services.catalog.rely_on("queue", vhost, name)  # an import may still be hiding it
         if self.figures().dead_letters:
             self._queue_expiry.look_again_later()
         else:

@@ -3,7 +3,8 @@
 A node with a lease is waited for until it has applied the change. A node without one confirms
 publishes only for a moment after all others have told it that there is nothing newer. So it is
 waited for until it has heard of the change, or that moment has passed. A change of policies
-counts as applied once it is in force on all of the node's queues.
+counts as applied once it is in force on all of the node's queues, and a node that catches up is
+not current before that.
 """
 
 from __future__ import annotations
@@ -110,7 +111,8 @@ class Freshness:
         cluster = self._cluster
         vouched_ms = min((self._words[disk].echo_ms for disk in self._others()), default=NEVER)
         vouched_ms = 0 if self._seen > cluster.log.number else vouched_ms + _VOUCHED_MS
-        cluster.catalog.current_until_ms = max(cluster.members.leased_until_ms, vouched_ms)
+        if cluster.catalog.is_current() or self._last_applied() == cluster.log.number:
+            cluster.catalog.current_until_ms = max(cluster.members.leased_until_ms, vouched_ms)
         for number in [number for number in self._waiting if self.is_everywhere(number)]:
             self._waiting.pop(number).resolve()
 

@@ -166,6 +166,26 @@ def test_a_queue_that_expires_lets_what_expired_before_be_dead_lettered_first(be
     assert client.count("dead") == MANY
 
 
+@pytest.mark.parametrize("kind", ["exclusive", "auto_delete"])
+@pytest.mark.parametrize("is_commit", [False, True])
+def test_a_queue_that_goes_with_its_client_lets_rejections_end_first(
+    bench, client, other, kind, is_commit
+):
+    other.declare("dead")
+    dying = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "dead"}
+    client.call(spec.Queue.Declare(queue="q", arguments=dying, **{kind: True}))
+    client.call(messages("q", range(MANY)), spec.Basic.Qos(prefetch_count=MANY))
+    assert len(bodies(client.call(spec.Basic.Consume(queue="q")))) == MANY
+    rejection = spec.Basic.Nack(0, True, False)
+    if is_commit:
+        client.call(spec.Tx.Select(), rejection)
+    client.send(spec.Tx.Commit() if is_commit else rejection)
+    client.connection.abort("gone")
+    bench.settle()
+    assert "q" not in bench.broker.vhosts["/"].queues
+    assert other.count("dead") == MANY
+
+
 def bind_to_fanout(client, count, **arguments):
     names = [f"q{number}" for number in range(count)]
     for name in names:
@@ -307,6 +327,18 @@ def test_a_queue_may_be_deleted_amid_a_commit(bench, client, other, queue):
     queues = bench.restarted().broker.vhosts["/"].queues
     counts = {name: each.figures().ready for name, each in queues.items()}
     assert counts == ({"to": MANY} if queue == "from" else {"from": 0})
+
+
+def test_a_long_commit_holds_only_the_queues_that_get_messages_back(bench, client):
+    for name, count in ("acked", 1), ("requeued", MANY):
+        client.declare(name)
+        client.call(messages(name, range(count)))
+        client.hold(name, count)
+    client.call(spec.Tx.Select(), spec.Basic.Ack(1), spec.Basic.Nack(0, True, True))
+    use_up_the_time(bench)
+    client.send(spec.Tx.Commit())
+    queues = bench.broker.vhosts["/"].queues
+    assert [name for name, queue in queues.items() if queue.requeued] == ["requeued"]
 
 
 def test_a_small_commit_does_not_wait_for_a_long_one(bench, client, other):

@@ -169,9 +169,12 @@ class Deliveries:
         tag = tag or self.unacked.last_tag()
         if self.settler.unfinished() is None and self._take(tag, multiple, how, into) is None:
             return None
-        is_requeue = how in (RETURN, FAIL) and into is None
-        steps = self._take_all(tag, multiple, how, into)
-        return self.settler.run(steps, self.queues() if is_requeue else [])
+        refusals: dict[Queue, bool] = {}
+        if how != ACKNOWLEDGE and into is None:
+            only = None if multiple else self.unacked.find(tag)
+            queues = self.queues() if only is None else [only.queue]
+            refusals = dict.fromkeys(queues, how in (RETURN, FAIL))
+        return self.settler.run(self._take_all(tag, multiple, how, into), refusals)
 
     def requeue_all(self, how: int = RETURN) -> Future | None:
         return self.settle_tag(0, True, how)

@@ -6,7 +6,8 @@ from __future__ import annotations
 
 from collections import deque
 
-from amqp_server.broker.queues.backend import FAIL, RETURN, Backend, Delivery
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, FAIL, RETURN, Backend, Delivery
+from amqp_server.broker.queues.queue import Queue
 
 
 class Postponed:
@@ -14,13 +15,14 @@ class Postponed:
         self.deliveries: deque[Delivery] = deque()
         self.hows: deque[int] = deque()  # one for each of them
         self.sources: set[Backend] = set()  # also of those that have been popped
-        self.has_requeues = False
+        self.refusals: dict[Queue, bool] = {}  # see `Settler.run`
 
     def add(self, delivery: Delivery, how: int) -> None:
         self.deliveries.append(delivery)
         self.hows.append(how)
         self.sources.add(delivery.source)
-        self.has_requeues = self.has_requeues or how in (RETURN, FAIL)
+        if how != ACKNOWLEDGE and not self.refusals.get(delivery.queue):
+            self.refusals[delivery.queue] = how in (RETURN, FAIL)
 
     def pop(self) -> Delivery:
         self.hows.popleft()
@@ -29,7 +31,7 @@ class Postponed:
     def reset(self) -> None:
         """All have been popped."""
         self.sources.clear()
-        self.has_requeues = False
+        self.refusals.clear()
 
     def is_stale(self) -> bool:
         """Whether one of the messages has been made ready again by a change of leader."""

@@ -45,10 +45,11 @@ class Settler:
             self._last = None
         return self._last
 
-    def run(self, steps: Steps, requeued_to: list[Queue], is_atomic: bool = False) -> Future:
+    def run(self, steps: Steps, refusals: dict[Queue, bool], is_atomic: bool = False) -> Future:
         """The result of `steps`, which begin when the earlier ones have ended, and raise nothing.
 
-        The queues that they put messages back into deliver nothing meanwhile.
+        `refusals` has the queues whose messages they reject, and says whether any go back there.
+        Those queues are not deleted meanwhile, and the latter deliver nothing.
         """
         earlier, turn = self.unfinished(), _NO_WAIT
         if earlier is not None:  # by way of a job, so that a long line is not a recursion
@@ -56,8 +57,10 @@ class Settler:
             earlier.when_ready(partial(self._scheduler.soon, Callback(turn.resolve)))
         future = self._last = turn.then(partial(self._begin, steps, is_atomic))
         if not future.is_ready:
-            for queue in requeued_to:
-                queue.hold_until(future)
+            for queue, is_requeue in refusals.items():
+                queue.note_settling(future)
+                if is_requeue:
+                    queue.hold_until(future)
         return future
 
     def _begin(self, steps: Steps, is_atomic: bool, _earlier: object) -> Future:

@@ -79,4 +79,4 @@ class Pull:
     def _settle(self, _: object) -> Future:
         settler, postponed = Settler(self._services), self._postponed
         steps = settler.settle_all(postponed, Delivery.settle, False)
-        return settler.run(steps, [self._source.queue] if postponed.has_requeues else [])
+        return settler.run(steps, postponed.refusals)

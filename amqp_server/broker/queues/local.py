@@ -39,7 +39,7 @@ from amqp_server.persistence.backlog import Backlog
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import NEVER, Message
 from amqp_server.runtime.chores import Steps
-from amqp_server.runtime.future import Future, resolved
+from amqp_server.runtime.future import Future, all_of, resolved
 from amqp_server.wire.errors import precondition_failed
 from amqp_server.wire.properties import NO_TTL, Summary
 
@@ -329,10 +329,16 @@ class LocalQueue(LocalBackend):
 
     def _when_caught_up(self, step: Callable[[], Future], is_use: bool) -> Future:
         """The outcome of `step`, once what should have been dropped by now has been."""
-        caught_up = self._upkeep.caught_up()
+        caught_up = self._caught_up()
         if caught_up is None:
             return step()
         return (self._wait_for(caught_up) if is_use else caught_up).then(lambda _: step())
+
+    def _caught_up(self) -> Future | None:
+        if not self.queue.settling:
+            return self._upkeep.caught_up()
+        settled = all_of(list(self.queue.settling))
+        return settled.then(lambda _: self._upkeep.caught_up() or resolved())
 
     def purge(self) -> Future:
         delayed = 0 if self.waiting is None else _purge(self.waiting.backlog)

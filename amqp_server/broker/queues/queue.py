@@ -9,6 +9,7 @@ stays the same.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from amqp_server.broker.auth.caller import Caller
@@ -67,6 +68,7 @@ class Queue(Destination):
         # While deliveries are put back over many turns, it delivers none that would overtake them.
         self.requeued: Future | None = None
         self._requeues = 0
+        self.settling: list[Future] = []  # rejections and requeues that take many turns
 
     def require_existing(self) -> None:
         if self.is_deleted:
@@ -140,6 +142,13 @@ class Queue(Destination):
         """This consumer may have room again."""
         self.consumers.line_up(consumer)
         self.backend.wake(consumer)
+
+    def note_settling(self, settled: Future) -> None:
+        self.settling.append(settled)
+        settled.when_ready(partial(self._on_settled, settled))
+
+    def _on_settled(self, settled: Future) -> None:
+        self.settling.remove(settled)
 
     def hold_until(self, requeued: Future) -> None:
         self._requeues += 1

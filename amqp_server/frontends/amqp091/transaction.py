@@ -113,9 +113,8 @@ class Transaction:
 
     def _run(self, steps: Steps) -> Future:
         """One that stores nothing needs no batch to itself, and so delays no one's sync."""
-        deliveries = self._channel.deliveries
-        requeued_to = deliveries.queues() if self.postponed.has_requeues else []
-        return deliveries.settler.run(steps, requeued_to, self._is_stored or self._settles_stored())
+        is_atomic = self._is_stored or self._settles_stored()
+        return self._channel.deliveries.settler.run(steps, self.postponed.refusals, is_atomic)
 
     def _settles_stored(self) -> bool:
         return any(each.queue.stores_settlements() for each in self.postponed.sources)
@@ -178,7 +177,7 @@ class Transaction:
 
     def rollback(self) -> Future:
         """If a commit is under way, that ends first, and this undoes what it has left."""
-        return self._channel.deliveries.settler.run(self._undo(), [])
+        return self._channel.deliveries.settler.run(self._undo(), {})
 
     def _undo(self) -> Steps:
         while self.publishes:

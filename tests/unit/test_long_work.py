@@ -11,6 +11,8 @@ from fuzz.frames import LOGIN, connect
 from pika import spec
 from pika.frame import Body, Method, decode_frame
 
+from amqp_server.broker.inspect.pull import Pull
+from amqp_server.broker.queues.backend import RETURN
 from amqp_server.runtime.scheduler import Timer
 from support.load import PERSISTENT, message_frames
 from support.raw import method_frame
@@ -280,6 +282,19 @@ def test_nothing_overtakes_a_message_that_is_still_to_be_put_back(
     gets = [spec.Basic.Get(queue="q", no_ack=True)] * (MANY // 10 * is_get)
     received = other.call(*gets, spec.Basic.Consume(queue="q", no_ack=True))
     assert bodies(received) == list(range(MANY + 1))
+
+
+def test_nothing_overtakes_the_messages_that_gets_of_the_api_put_back(bench, client):
+    client.declare("q")
+    client.call(messages("q", range(MANY + 1)))
+    vhost = bench.broker.vhosts["/"]
+    pulls = [Pull(vhost.queues["q"].local, RETURN, vhost.counters) for _ in range(2)]
+    ends = [pull.start(MANY, 10**9) for pull in pulls]
+    assert 0 < len(pulls[0].pulled) < MANY
+    received = client.call(spec.Basic.Consume(queue="q", no_ack=True))
+    assert bodies(received) == list(range(MANY + 1))
+    assert all(end.is_ready for end in ends)
+    assert [int(each.message.body) for each in pulls[0].pulled] == list(range(MANY))
 
 
 def test_close_ok_comes_once_many_acks_are_stored(bench, client):

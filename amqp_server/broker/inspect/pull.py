@@ -5,7 +5,7 @@ from typing import NamedTuple
 from amqp_server.broker.consuming.postponed import Postponed
 from amqp_server.broker.consuming.settler import Settler
 from amqp_server.broker.counters import Counters
-from amqp_server.broker.queues.backend import ACKNOWLEDGE, Delivery
+from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, Delivery
 from amqp_server.broker.queues.local import LocalQueue
 from amqp_server.persistence.errors import Unreadable
 from amqp_server.persistence.message import Message
@@ -22,29 +22,46 @@ class Pulled(NamedTuple):
 
 
 class Pull:
-    """Its messages are settled only at the end, so none is taken twice."""
+    """Its messages are settled only at the end, so none is taken twice.
+
+    If they are to go back, it holds the queue all along, so that no later message overtakes them.
+    """
 
     def __init__(self, source: LocalQueue, how: int, vhost_counters: Counters) -> None:
         self.pulled: list[Pulled] = []
         self.problem: str | None = None  # why it ended early
         self._source = source
         self._how = how
+        self._requeues = how not in (ACKNOWLEDGE, DISCARD)
+        self._settled = Future()
         self._counters = [source.queue.counters, vhost_counters]
         self._services = source.queue.context.services
         self._postponed = Postponed()
 
     def start(self, count: int, max_bytes: int) -> Future:
         """Ready once they are settled."""
-        return self._services.scheduler.chores.run(self._take(count, max_bytes)).then(self._settle)
+        steps, chores = self._take(count, max_bytes), self._services.scheduler.chores
+        taken = chores.run(steps, waits_for_disk=not self._requeues)
+        self._settled.follow(lambda: taken.then(self._settle))
+        return self._settled
+
+    def _hold_queue(self) -> Steps:
+        queue = self._source.queue
+        while queue.requeued is not None:
+            yield self._source.when_deliverable()
+        queue.note_settling(self._settled)
+        queue.hold_until(self._settled)
 
     def _take(self, count: int, left_bytes: int) -> Steps:
         source, chores = self._source, self._services.scheduler.chores
+        if self._requeues:
+            yield from self._hold_queue()
         while len(self.pulled) < count and left_bytes > 0:
             if source.is_closed:
                 self.problem = "that has just moved to another node"
                 return
             try:
-                delivery = source.next_delivery()
+                delivery = source.next_delivery(self._requeues)
             except Unreadable as error:
                 if not (yield from self._wait_for_read()):
                     self.problem = str(error)
@@ -55,10 +72,10 @@ class Pull:
                 chores.count(_MESSAGE_US)
                 if not chores.may_go_on():
                     yield None
-            elif source.is_empty():
+            elif source.is_empty(self._requeues):
                 return
             else:
-                yield source.when_deliverable()
+                yield source.when_deliverable(self._requeues)
 
     def _wait_for_read(self) -> Steps:
         """Gives whether to try again. While reads are failing, what it has is answer enough."""

@@ -155,23 +155,27 @@ class LocalQueue(LocalBackend):
     def wake(self, consumer: Consumer) -> None:
         self._dispatcher.offer()
 
-    def next_delivery(self) -> Delivery | None:
+    def next_delivery(self, is_holder: bool = False) -> Delivery | None:
         """What `get` gives, at once. Raises `Unreadable`.
 
-        After None it is empty, or else ask again after `when_deliverable`.
+        After None it is empty, or else ask again after `when_deliverable`. Whoever holds the queue
+        with `Queue.hold_until` passes `is_holder` to these, or would wait for itself.
         """
         self._queue_expiry.renew()
         self._upkeep.expire(A_FEW_US)
-        if not self.backlog.ready or self.queue.requeued is not None:
+        if not self.backlog.ready or self._hold(is_holder) is not None:
             return None
         return self._dispatcher.next_delivery(A_FEW_US, NO_SEQ)
 
-    def is_empty(self) -> bool:
-        return not self.backlog.ready and self.queue.requeued is None
+    def _hold(self, is_holder: bool) -> Future | None:
+        return None if is_holder else self.queue.requeued
 
-    def when_deliverable(self) -> Future:
+    def is_empty(self, is_holder: bool = False) -> bool:
+        return not self.backlog.ready and self._hold(is_holder) is None
+
+    def when_deliverable(self, is_holder: bool = False) -> Future:
         """Ready once no message has to be put back or dropped before the next delivery."""
-        requeued, chores = self.queue.requeued, self._services.scheduler.chores
+        requeued, chores = self._hold(is_holder), self._services.scheduler.chores
         return self._wait_for(requeued or chores.run(self._clear_head()))
 
     def _clear_head(self) -> Steps:

@@ -157,6 +157,15 @@ def test_a_delete_lets_what_has_expired_be_dead_lettered_first(bench, client):
     assert client.count("dead") == MANY
 
 
+def test_a_purge_lets_what_has_expired_be_dead_lettered_first(bench, client):
+    client.declare("dead")
+    client.declare("q", message_ttl=60_000, dead_letter_exchange="", dead_letter_routing_key="dead")
+    client.call(messages("q", range(MANY)))
+    bench.broker.scheduler.now_ms += 60_000
+    assert client.call(spec.Queue.Purge(queue="q"))[0].message_count == 0
+    assert client.count("dead") == MANY
+
+
 def test_a_queue_that_expires_lets_what_expired_before_be_dead_lettered_first(bench, client):
     client.declare("dead")
     dying = {"dead_letter_exchange": "", "dead_letter_routing_key": "dead"}

@@ -345,6 +345,11 @@ class LocalQueue(LocalBackend):
         return settled.then(lambda _: self._upkeep.caught_up() or resolved())
 
     def purge(self) -> Future:
+        return self._when_caught_up(self._purge_now, False)
+
+    def _purge_now(self) -> Future:
+        if self.is_closed:
+            return self.queue.backend.purge()
         delayed = 0 if self.waiting is None else _purge(self.waiting.backlog)
         return self._after_purge(_purge(self.backlog) + delayed)
 

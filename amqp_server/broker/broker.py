@@ -56,5 +56,5 @@ class Broker(Services):
         token = self.catalog.reserve("vhost", vhost.name, "", ended)
         yield from vhost.deleting_all(f"vhost '{vhost.name}' is deleted")
         yield from self.users.forgetting_vhost(vhost.name)
-        self.catalog.release(token)
+        self.catalog.release(token, ended)
         ended.resolve()

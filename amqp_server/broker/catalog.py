@@ -214,13 +214,15 @@ class Catalog:
             attempt.rest.append(steps)
 
     def reserve(self, kind: str, vhost: str, name: str, until: Future) -> int:
-        """Postpone the changes that rely on it. Pass the result to `release` before `until`."""
+        """Postpone the changes that rely on it. `release` the result before `until` is ready."""
         token = _token(kind, vhost, name)
         self._reserved[token] = until
         return token
 
-    def release(self, token: int) -> None:
-        self._reserved.pop(token, None)
+    def release(self, token: int, until: Future) -> None:
+        """Unless another has reserved the name since."""
+        if self._reserved.get(token) is until:
+            del self._reserved[token]
 
     def define(self, key: list[object], value: object, durable: bool = True) -> None:
         if durable:

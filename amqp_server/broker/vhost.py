@@ -193,7 +193,7 @@ class VirtualHost:
         while (binding := _pop_binding(deleted)) is not None:
             self._unlink_all(self._unlink(binding))
             yield None
-        self.catalog.release(token)
+        self.catalog.release(token, ended)
         ended.resolve()
 
     def bind(self, binding: Binding) -> None:

@@ -150,8 +150,8 @@ class Plan:
 
     def releasing(self) -> Steps:
         """Give back its names, and free any steps that weren't taken."""
-        while self._reserved:
-            self._broker.catalog.release(self._reserved.pop())
+        while self._reserved and self._ended is not None:
+            self._broker.catalog.release(self._reserved.pop(), self._ended)
             yield None
         for steps in self.steps, self._last_steps:
             while steps:

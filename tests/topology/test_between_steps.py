@@ -19,6 +19,7 @@ from amqp_server.broker.session import Session
 from amqp_server.management.definitions.fields import Fields
 from amqp_server.management.definitions.import_plan import plan_at_once
 from amqp_server.management.definitions.importing import importing
+from amqp_server.runtime.future import Future
 from amqp_server.wire.errors import ReplyCode
 from amqp_server.wire.tables import NO_ARGUMENTS
 
@@ -209,6 +210,18 @@ def test_a_deletion_with_many_bindings_is_whole_and_spares_a_namesake(bench, kin
         lambda _: bench.change(partial(topology.bind, session, "x", "queue", "q0", "0", flags[3]))
     )
     assert len(bench.restarted().broker.vhosts["/"].exchanges["x"].bindings) == 1
+
+
+def test_a_name_stays_reserved_when_an_earlier_owner_releases_it(bench):
+    catalog, earlier, later = bench.broker.catalog, Future(), Future()
+    token = catalog.reserve("queue", "/", "q", earlier)
+    catalog.reserve("queue", "/", "q", later)
+    catalog.release(token, earlier)
+    declared = bench.declare("q")
+    assert not declared.is_ready
+    catalog.release(token, later)
+    later.resolve()
+    bench.turn_until(lambda: declared.is_ready)
 
 
 def test_a_virtual_host_goes_at_once_and_whole_and_spares_a_namesake(bench):

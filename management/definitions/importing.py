@@ -19,7 +19,7 @@ from amqp_server.management.definitions.import_plan import Plan, plan_at_once
 from amqp_server.runtime.chores import Steps
 from amqp_server.runtime.future import Future
 from amqp_server.server.node import Node
-from amqp_server.wire.errors import ChannelError, ReplyCode
+from amqp_server.wire.errors import AmqpError, ChannelError, ReplyCode
 
 
 async def import_document(
@@ -62,7 +62,7 @@ def importing(broker: Broker, document: Fields, only: VirtualHost | None, may_sk
     is_wanted = may_skip or not plan.problems
     is_applied = is_wanted and not broker.is_stopping
     if is_applied:
-        yield broker.scheduler.chores.run(plan.applying(), True)
+        yield broker.scheduler.chores.run(_applying(plan), is_atomic=True)
     yield from plan.releasing()
     ended.resolve()
     if is_applied:
@@ -72,6 +72,14 @@ def importing(broker: Broker, document: Fields, only: VirtualHost | None, may_sk
     elif is_wanted:
         raise ChannelError(ReplyCode.RESOURCE_ERROR, "nothing was imported: the broker is stopping")
     return plan
+
+
+def _applying(plan: Plan) -> Steps:
+    """An error must not end the chore in the ordinary way, which would store half an import."""
+    try:
+        yield from plan.applying()
+    except AmqpError as error:
+        raise AssertionError(f"a step of an import has failed: {error.detail}") from error
 
 
 def _awaiting_policies(broker: Broker) -> Steps:

@@ -17,10 +17,10 @@ from amqp_server.broker.policies import Policy
 from amqp_server.broker.queues.deletion import check_and_delete
 from amqp_server.broker.session import Session
 from amqp_server.management.definitions.fields import Fields
-from amqp_server.management.definitions.import_plan import plan_at_once
+from amqp_server.management.definitions.import_plan import Plan, plan_at_once
 from amqp_server.management.definitions.importing import importing
 from amqp_server.runtime.future import Future
-from amqp_server.wire.errors import ReplyCode
+from amqp_server.wire.errors import ReplyCode, not_found
 from amqp_server.wire.tables import NO_ARGUMENTS
 
 MANY = 150
@@ -96,6 +96,19 @@ def test_a_crash_keeps_all_of_an_import_or_none(bench):
     imported = bench.start_import(queues=queues(30), exchanges=[exchange("x")], bindings=bindings)
     found = bench.after_crashes(imported, count_stored)
     assert (set(found), found[-1]) == ({before, before + 61}, before + 61)
+
+
+def test_a_step_of_an_import_that_fails_is_a_bug_and_stores_nothing(bench, monkeypatch):
+    def fail(*_):
+        raise not_found("a bug")
+
+    bench.settle()
+    before = count_stored(bench.broker)
+    monkeypatch.setattr(Plan, "_bind", fail)
+    bench.start_import(queues=queues(30), bindings=[binding("amq.topic", "q0")])
+    with pytest.raises(AssertionError, match="a step of an import has failed"):
+        bench.settle()
+    assert count_stored(bench.crashed().broker) == before
 
 
 def test_only_clients_that_name_what_an_import_makes_wait_for_it(bench):

@@ -249,6 +249,23 @@ def test_full_queues_that_dead_letter_into_each_other_take_many_turns(bench, cli
     assert [client.count(name) for name in names] == [0] * 6
 
 
+def test_letters_that_wait_for_their_turn_outlast_their_binding(bench, client, other):
+    bind_to_fanout(
+        client,
+        300,
+        max_length=0,
+        overflow="reject-publish-dlx",
+        dead_letter_exchange="amq.direct",
+        dead_letter_routing_key="k",
+    )
+    client.declare("dead")
+    client.call(spec.Queue.Bind(queue="dead", exchange="amq.direct", routing_key="k"))
+    use_up_the_time(bench)
+    client.send(messages("", [1], "amq.fanout"))
+    other.call(spec.Queue.Unbind(queue="dead", exchange="amq.direct", routing_key="k"))
+    assert client.count("dead") == 300
+
+
 def test_a_publisher_whose_messages_die_into_a_fanout_is_slowed(bench, client):
     bind_to_fanout(client, 300)
     client.declare("source", message_ttl=0, dead_letter_exchange="amq.fanout")

@@ -70,10 +70,9 @@ class DeadLetters:
         chores.count(_DEATH_US)
         letter = record_death(message, queue.name, reason, exchange, key, queue.scheduler)
         router = queue.context.dead_letter_router
-        if queue.settings.keeps_dead_letters or queue.context.services.catalog.is_shared:
+        is_kept = queue.settings.keeps_dead_letters or queue.context.services.catalog.is_shared
+        if is_kept or self._has_letters_waiting() or (may_wait and not chores.may_go_on()):
             self._open_outbox().add(router.with_route_noted(queue.name, letter), may_repeat)
-        elif self._has_letters_waiting() or (may_wait and not chores.may_go_on()):
-            self._open_outbox().add(letter, may_repeat)
         else:
             router.send_soon(queue.name, letter, may_repeat)
 

@@ -13,6 +13,7 @@ from pika.frame import Body, Method, decode_frame
 
 from amqp_server.broker.inspect.pull import Pull
 from amqp_server.broker.queues.backend import RETURN
+from amqp_server.broker.stalls import PATIENCE_MS
 from amqp_server.runtime.scheduler import Timer
 from support.load import PERSISTENT, message_frames
 from support.raw import method_frame
@@ -380,6 +381,32 @@ def test_a_long_commit_holds_only_the_queues_that_get_messages_back(bench, clien
     client.send(spec.Tx.Commit())
     queues = bench.broker.vhosts["/"].queues
     assert [name for name, queue in queues.items() if queue.requeued] == ["requeued"]
+
+
+def test_a_commit_waits_only_once_for_a_read_that_hangs(bench, client):
+    client.declare("dead")
+    client.declare("q", dead_letter_exchange="", dead_letter_routing_key="dead")
+    client.call(messages("q", range(MANY)))
+    client.hold("q", MANY)
+    pager, hung = bench.broker.store.pager, []
+    budget_bytes, pager.budget_bytes = pager.budget_bytes, 0
+    while pager.memory_bytes:
+        pager.relieve()
+    pager.budget_bytes, submit = budget_bytes, pager.reads.submit
+    pager.reads.submit = lambda *read: hung.append(read)
+    client.call(spec.Tx.Select(), spec.Basic.Nack(0, True, False))
+    client.send(spec.Tx.Commit())
+    bench.turn()
+    assert client.read() == []
+    bench.broker.scheduler.now_ms += PATIENCE_MS
+    for _ in range(PATIENCE_MS // 2):
+        bench.turn()
+    assert [type(each) for each in client.read()] == [spec.Tx.CommitOk]
+    assert ready(bench, "dead") == 0
+    pager.reads.submit = submit
+    for read in hung:
+        submit(*read)
+    assert bodies(client.call(spec.Basic.Consume(queue="dead", no_ack=True))) == list(range(MANY))
 
 
 def test_a_small_commit_does_not_wait_for_a_long_one(bench, client, other):

@@ -57,6 +57,7 @@ class LocalQueue(LocalBackend):
         self._upkeep = Upkeep(queue, backlog, dead_letters)
         self._dispatcher = Dispatcher(self, backlog, dead_letters, self._upkeep)
         self._queue_expiry = QueueExpiry(queue, self._on_unused)
+        self._is_read_overdue = False  # a settlement has waited for it in vain
 
     def _sure_us(self) -> int:
         """How much a publish is sure to expire or drop at once."""
@@ -241,13 +242,23 @@ class LocalQueue(LocalBackend):
         return self._settings.retry_delay_ms(returns, how == FAIL) > 0
 
     def fetch(self, delivery: Delivery) -> Future | None:
-        """While reads are failing, its settlement waits here and the client goes on."""
+        """While reads fail or are overdue, its settlement waits here and the client goes on."""
         try:
             self.backlog.read(delivery.seq)
         except Unreadable:
-            if self.backlog.read_error is None:
-                return self._services.stalls.readable(self.backlog)
+            if self.backlog.read_error is None and not self._is_read_overdue:
+                readable = self._services.stalls.readable(self.backlog)
+                readable.when_ready(partial(self._after_fetch, readable))
+                return readable
         return None
+
+    def _after_fetch(self, readable: Future) -> None:
+        if not (readable.value or self._is_read_overdue):
+            self._is_read_overdue = True
+            self._services.stalls.when_readable(self.backlog, self._on_overdue_read)
+
+    def _on_overdue_read(self) -> None:
+        self._is_read_overdue = False
 
     def _counts_as_return(self, how: int) -> bool:
         is_return = how in (RETURN, FAIL)

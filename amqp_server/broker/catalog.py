@@ -120,11 +120,11 @@ class Catalog:
         try:
             self._call(action, attempt)
         except Postponed as postponed:
-            return self._in_chore(self._retrying(action, postponed.until), False)
+            return self._in_chore(self._retrying(action, postponed.until), is_atomic=False)
         except _NeedsOpenBatch:
-            return self._in_chore(self._in_open_batch(action), True)
+            return self._in_chore(self._in_open_batch(action), is_atomic=True)
         if attempt.rest:
-            return self._in_chore(self._finishing(attempt), False)
+            return self._in_chore(self._finishing(attempt), is_atomic=False)
         return self._when_safe(attempt)
 
     def tidy(self, action: Callable[[], object]) -> Future:
@@ -159,7 +159,7 @@ class Catalog:
         try:
             self._call(action, attempt)
         except Postponed as postponed:
-            return self._in_chore(self._retrying(action, postponed.until), False)
+            return self._in_chore(self._retrying(action, postponed.until), is_atomic=False)
         return (yield from self._finishing(attempt))
 
     def _finishing(self, attempt: _Attempt) -> Steps:

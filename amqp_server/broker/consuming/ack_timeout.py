@@ -37,7 +37,7 @@ class AckTimeout:
         if self._is_checking:
             self.timer.set_after(_AGAIN_MS)
         else:
-            self._scheduler.chores.run(self._check(), False, False)
+            self._scheduler.chores.run(self._check(), waits_for_disk=False)
 
     def _check(self) -> Steps:
         self._is_checking = True

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Final
 
 from amqp_server.broker.consuming.ack_timeout import AckTimeout
-from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.consuming.pending_settlements import PendingSettlements
 from amqp_server.broker.consuming.settler import Settler
 from amqp_server.broker.consuming.unacked import Unacked
 from amqp_server.broker.counters import Counters
@@ -155,7 +155,7 @@ class Deliveries:
         self._timeout.timer.set_by(delivery.deadline_ms)
 
     def settle_tag(
-        self, tag: int, multiple: bool, how: int, into: Postponed | None = None
+        self, tag: int, multiple: bool, how: int, into: PendingSettlements | None = None
     ) -> Future | None:
         """Settle that delivery, or all up to it. Raises `ChannelError` if the tag is unknown.
 
@@ -179,7 +179,9 @@ class Deliveries:
     def requeue_all(self, how: int = RETURN) -> Future | None:
         return self.settle_tag(0, True, how)
 
-    def _take(self, tag: int, multiple: bool, how: int, into: Postponed | None) -> Future | None:
+    def _take(
+        self, tag: int, multiple: bool, how: int, into: PendingSettlements | None
+    ) -> Future | None:
         """As many as can be now. Returns the next one's obstacle, or None if that was all."""
         unacked, settler = self.unacked, self.settler
         while True:
@@ -195,11 +197,13 @@ class Deliveries:
             else:
                 into.add(delivery, how)
 
-    def _take_all(self, tag: int, multiple: bool, how: int, into: Postponed | None) -> Steps:
+    def _take_all(
+        self, tag: int, multiple: bool, how: int, into: PendingSettlements | None
+    ) -> Steps:
         while (obstacle := self._take(tag, multiple, how, into)) is not None:
             yield obstacle
 
-    def restore(self, postponed: Postponed) -> Steps:
+    def restore(self, postponed: PendingSettlements) -> Steps:
         """They are unsettled again."""
         while postponed.deliveries:
             obstacle = self.settler.obstacle(postponed.deliveries[0], ACKNOWLEDGE)

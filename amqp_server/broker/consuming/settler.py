@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.consuming.pending_settlements import PendingSettlements
 from amqp_server.broker.queues.backend import ACKNOWLEDGE, Delivery
 from amqp_server.broker.queues.queue import Queue
 from amqp_server.broker.routing.backlog_chore import A_FEW_US
@@ -64,7 +64,7 @@ class Settler:
         return future
 
     def _begin(self, steps: Steps, is_atomic: bool, _earlier: object) -> Future:
-        return self._scheduler.chores.run(steps, is_atomic, False)
+        return self._scheduler.chores.run(steps, is_atomic, waits_for_disk=False)
 
     def obstacle(self, delivery: Delivery, how: int, is_atomic: bool = False) -> Future | None:
         """None if it may be settled now. Otherwise yield this, and then ask again."""
@@ -99,7 +99,10 @@ class Settler:
         return scheduler.chores.work_us > self._grace_until_us
 
     def settle_all(
-        self, postponed: Postponed, settle: Callable[[Delivery, int], None], is_atomic: bool
+        self,
+        postponed: PendingSettlements,
+        settle: Callable[[Delivery, int], None],
+        is_atomic: bool,
     ) -> Steps:
         while postponed.deliveries:
             how = postponed.hows[0]

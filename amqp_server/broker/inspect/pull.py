@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.consuming.pending_settlements import PendingSettlements
 from amqp_server.broker.consuming.settler import Settler
 from amqp_server.broker.counters import Counters
 from amqp_server.broker.queues.backend import ACKNOWLEDGE, DISCARD, Delivery
@@ -36,7 +36,7 @@ class Pull:
         self._settled = Future()
         self._counters = [source.queue.counters, vhost_counters]
         self._services = source.queue.context.services
-        self._postponed = Postponed()
+        self._postponed = PendingSettlements()
 
     def start(self, count: int, max_bytes: int) -> Future:
         """Ready once they are settled."""
@@ -95,5 +95,5 @@ class Pull:
 
     def _settle(self, _: object) -> Future:
         settler, postponed = Settler(self._services), self._postponed
-        steps = settler.settle_all(postponed, Delivery.settle, False)
+        steps = settler.settle_all(postponed, Delivery.settle, is_atomic=False)
         return settler.run(steps, postponed.refusals)

@@ -335,7 +335,7 @@ class LocalQueue(LocalBackend):
 
     def redeclare(self) -> Future:
         self._queue_expiry.renew()
-        return self._when_caught_up(self._counts, True)
+        return self._when_caught_up(self._counts, is_use=True)
 
     def _counts(self) -> Future:
         if self.is_closed:
@@ -356,7 +356,7 @@ class LocalQueue(LocalBackend):
         return settled.then(lambda _: self._upkeep.caught_up() or resolved())
 
     def purge(self) -> Future:
-        return self._when_caught_up(self._purge_now, False)
+        return self._when_caught_up(self._purge_now, is_use=False)
 
     def _purge_now(self) -> Future:
         if self.is_closed:
@@ -368,7 +368,7 @@ class LocalQueue(LocalBackend):
         return self._services.catalog.all_synced(count)
 
     def flush_dead_letters(self, is_patient: bool = True) -> Future:
-        return self._when_caught_up(partial(self._flush_outbox, is_patient), False)
+        return self._when_caught_up(partial(self._flush_outbox, is_patient), is_use=False)
 
     def _flush_outbox(self, is_patient: bool) -> Future:
         outbox = self._dead_letters.outbox
@@ -376,7 +376,7 @@ class LocalQueue(LocalBackend):
 
     def delete(self, if_unused: bool, if_empty: bool) -> Future:
         deletion = partial(self._delete_now, if_unused, if_empty)
-        return self._when_caught_up(partial(self._after_dead_letters, deletion, True), True)
+        return self._when_caught_up(partial(self._after_dead_letters, deletion, True), is_use=True)
 
     def _delete_now(self, if_unused: bool, if_empty: bool) -> Future:
         if self.is_closed and not self.queue.is_deleted:  # the next leader has the dead letters
@@ -404,7 +404,7 @@ class LocalQueue(LocalBackend):
     def _on_unused(self) -> None:
         deletion = partial(self._services.catalog.tidy, self._delete_if_unused)
         step = partial(self._after_dead_letters, deletion, False)
-        self.queue.auto_deletion = self._when_caught_up(step, False)
+        self.queue.auto_deletion = self._when_caught_up(step, is_use=False)
 
     def _delete_if_unused(self) -> None:
         """No client has asked for this, so it waits for as long as dead letters do."""

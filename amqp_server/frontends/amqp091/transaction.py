@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
-from amqp_server.broker.consuming.postponed import Postponed
+from amqp_server.broker.consuming.pending_settlements import PendingSettlements
 from amqp_server.broker.queues.backend import ACKNOWLEDGE, Delivery
 from amqp_server.broker.routing.destination import Destination
 from amqp_server.broker.routing.receipts import FAILED, NOT_SENT, REFUSED, STORED
@@ -43,7 +43,7 @@ _Publish = tuple[Message, Summary, list[Destination], bool]
 class Transaction:
     def __init__(self, channel: Channel) -> None:
         self.publishes: deque[_Publish] = deque()
-        self.postponed = Postponed()
+        self.postponed = PendingSettlements()
         self._puts = 0
         self._is_stored = False  # one of the publishes may be
         self._outcome = 0  # of the publishes on this node
@@ -149,14 +149,14 @@ class Transaction:
 
     def _settle_in_steps(self) -> Steps:
         deliveries = self._channel.deliveries
-        return deliveries.settler.settle_all(self.postponed, deliveries.settle, True)
+        return deliveries.settler.settle_all(self.postponed, deliveries.settle, is_atomic=True)
 
     def _after_applying(self, then: Callable[[object], None], must_wait: bool) -> None:
         if not must_wait:
             self._finish(then, None)
             return
         channel, pending, self._pending = self._channel, self._pending, deque()
-        elsewhere = channel.scheduler.chores.run(_outcome_of(pending), False, False)
+        elsewhere = channel.scheduler.chores.run(_outcome_of(pending), waits_for_disk=False)
         safe = all_of([channel.session.broker.catalog.all_synced(self._outcome), elsewhere])
         channel.wait_for(safe, partial(self._after_publishes, then))
 

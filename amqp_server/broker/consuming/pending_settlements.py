@@ -10,7 +10,7 @@ from amqp_server.broker.queues.backend import ACKNOWLEDGE, FAIL, RETURN, Backend
 from amqp_server.broker.queues.queue import Queue
 
 
-class Postponed:
+class PendingSettlements:
     def __init__(self) -> None:
         self.deliveries: deque[Delivery] = deque()
         self.hows: deque[int] = deque()  # one for each of them

@@ -2,9 +2,9 @@
 
 1. `prepare`, a little each turn: copy out of sparse page files. Then pack each page for the
    snapshot, after saving its durable messages, and pack again those that have changed meanwhile.
-2. `capture`, within one turn: pack the last few that have changed, and start a new journal file.
-3. `commit`, in a thread and once `is_written`: sync the page files, replace the snapshot, and
-   only then delete.
+2. `catch_up`, and at once `capture`: pack the last that have changed, and start a new journal file.
+3. `commit`, in a thread and once its pages are written: sync the page files, replace the
+   snapshot, and only then delete.
 4. `finish`: tell the store.
 
 An `OSError` in any step, such as a full disk, abandons the checkpoint and loses nothing.
@@ -23,11 +23,10 @@ from amqp_server.persistence.recovery import CLEAN_NAME
 from amqp_server.persistence.snapshot import PackedBacklogs, Snapshot
 from amqp_server.persistence.store import Store
 
-_ROUNDS = 6  # of packing what has changed; under traffic, something always has
+_ROUNDS = 3  # of packing what has changed; under traffic, something always has
 
-# Each item is a place to be interrupted. True means that it waits for the end of a read, a write
-# or a batch that is held open.
-Steps = Iterator[bool]
+# Each item is a place to be interrupted. True means that it waits for a read or a write to end.
+Pauses = Iterator[bool]
 
 
 def unsaved_bytes(store: Store) -> int:
@@ -50,22 +49,25 @@ class Checkpoint:
         self._used_files: set[int] = set()
         self._named_files: set[int] = set()  # by the snapshot, which has no transient messages
 
-    def prepare(self, free_bytes: int) -> Steps:
+    def prepare(self, free_bytes: int) -> Pauses:
         """On a full disk, copying would keep it from deleting what is dead already."""
         yield from self._compact(free_bytes // 2)
         yield from self._pack_all()
         for _ in range(_ROUNDS):
             yield from self._pack_changes()
-        while self._store.journal.is_held_open:
-            yield True
-            yield from self._pack_changes()
         self._require_no_failure()
+
+    def catch_up(self) -> Pauses:
+        """Pack what has changed since `prepare`. From here on it waits for no disk."""
+        self._is_capturing = True
+        for _ in range(_ROUNDS):
+            yield from self._pack_changes()
 
     def _backlogs(self) -> Iterator[Backlog]:
         """Those that there are now, as long as they last."""
         return filter(None, map(self._store.backlogs.get, list(self._store.backlogs)))
 
-    def _compact(self, room_bytes: int) -> Steps:
+    def _compact(self, room_bytes: int) -> Pauses:
         pages: list[Page] = []
         live_bytes: dict[int, int] = {}
         for backlog in self._backlogs():
@@ -104,9 +106,11 @@ class Checkpoint:
             return False
         return True
 
-    def _keep_pace(self) -> Steps:
+    def _keep_pace(self) -> Pauses:
         yield False
-        while self._files.waiting_bytes >= MAX_WAITING_BYTES and not self._is_capturing:
+        if self._is_capturing:
+            return
+        while self._files.waiting_bytes >= MAX_WAITING_BYTES:
             self._require_no_failure()
             self._files.flush()
             yield self._files.is_writing
@@ -117,7 +121,7 @@ class Checkpoint:
         if self._pager.failed_writes != self._failed_writes:
             raise self._pager.last_write_error
 
-    def _pack_all(self) -> Steps:
+    def _pack_all(self) -> Pauses:
         self._pager.changed = []
         self._freed_bytes = self._pager.freed_bytes
         self._next_backlog = self._store.next_backlog
@@ -127,7 +131,7 @@ class Checkpoint:
                 yield from self._pack(page)
             yield False
 
-    def _pack_changes(self) -> Steps:
+    def _pack_changes(self) -> Pauses:
         ids = range(self._next_backlog, self._store.next_backlog)
         self._next_backlog = ids.stop
         for backlog in filter(None, map(self._store.backlogs.get, ids)):
@@ -137,7 +141,7 @@ class Checkpoint:
         for page in changed or []:
             yield from self._pack(page)
 
-    def _pack(self, page: Page) -> Steps:
+    def _pack(self, page: Page) -> Pauses:
         """Its backlog's totals change only when one of its pages does."""
         while page.durable and page.saved < page.count and page.listed:
             self._pager.save_next(page)
@@ -153,7 +157,7 @@ class Checkpoint:
         yield False
 
     def capture(self) -> None:
-        """Call this as soon as `prepare` has ended, when no change to the store is half done."""
+        """Call this when no change to the store is half done."""
         store, journal, files = self._store, self._store.journal, self._files
         self._is_capturing = True
         sum(self._pack_changes())
@@ -178,8 +182,8 @@ class Checkpoint:
             [],
         )
 
-    def is_written(self) -> bool:
-        """Whether the extents that it has captured are in their files. If not, it writes them."""
+    def write_pages(self) -> bool:
+        """Have the extents that it has captured written, and say whether they are."""
         self._files.flush()
         self._require_no_failure()
         return self._last_write not in self._files.unwritten
@@ -217,7 +221,7 @@ def make_checkpoint(store: Store, free_bytes: int) -> None:
     try:
         sum(checkpoint.prepare(free_bytes))
         checkpoint.capture()
-        checkpoint.is_written()
+        checkpoint.write_pages()
         checkpoint.commit()
         checkpoint.finish()
     finally:

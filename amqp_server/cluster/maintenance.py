@@ -118,7 +118,7 @@ class Maintenance:
         """Hand over each queue that has a mirror to take it."""
         await self.set_draining(True)
         found = self._cluster.lost_and_found
-        await until(lambda: not (self.queues_on_the_move() or found.undeclared), timeout_s)
+        await until(lambda: not (self.queues_on_the_move() or found.has_unplaced()), timeout_s)
 
     async def drain(self, timeout_s: float) -> None:
         """Hand over, and wait for the leaders to get the messages that they have never seen."""
@@ -130,7 +130,7 @@ class Maintenance:
             return is_posted and None not in self.unfinished_offers().values()
 
         await until(has_offered, max(0, deadline_s - trio.current_time()))
-        if cluster.lost_and_found.undeclared:
+        if cluster.lost_and_found.has_unplaced():
             detail = f"this node has messages that have yet to get a queue in '{LOST_AND_FOUND}'"
             raise ChannelError(ReplyCode.RESOURCE_ERROR, detail)
 

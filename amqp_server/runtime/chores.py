@@ -87,6 +87,15 @@ class Chores:
         """
         run = _Run(self, steps, is_atomic and not self._is_in_atomic)
         run.waits_for_disk = waits_for_disk and not run.is_atomic
+        return self._begin(run)
+
+    def run_between_atomic(self, steps: Steps) -> Future:
+        """They take a turn among the atomic chores, so that no batch is held open meanwhile."""
+        run = _Run(self, steps, True)
+        run.waits_for_disk = run.holds_batch = False
+        return self._begin(run)
+
+    def _begin(self, run: _Run) -> Future:
         if run.is_atomic:
             self._atomic.append(run)
             if len(self._atomic) > 1:
@@ -136,6 +145,7 @@ class Chores:
         """Chores get about as long as clients have had in this turn, so that they keep up."""
         if not self.has_work():
             return
+        self._settle()  # so that no step finds a dead letter between its two queues
         if not self._store.is_congested():
             self._line.extend(self._held_back)
             self._held_back = []
@@ -157,10 +167,10 @@ class Chores:
             self._journal.cut()  # or the next atomic chore would make the same syncs wait again
         if has_more or chore.is_lined_up:
             if chore.waits_for_disk and self._has_overloaded_disk():
-                if chore.is_lined_up:
+                if chore.is_lined_up and chore in self._line:
                     self._line.remove(chore)
-                chore.is_lined_up = True
-                self._held_back.append(chore)
+                    chore.is_lined_up = False
+                self.hold_back(chore)
             else:
                 self.start(chore)
 
@@ -184,12 +194,12 @@ class _Run(Chore):
     def __init__(self, chores: Chores, steps: Steps, is_atomic: bool) -> None:
         super().__init__()
         self.future = Future()
-        self.is_atomic = is_atomic
+        self.is_atomic = self.holds_batch = is_atomic
         self._chores = chores
         self._steps = steps
 
     def step(self) -> bool:
-        if self.is_atomic:
+        if self.holds_batch:
             self._chores._enter_atomic()
         outcome = Future()
         awaited = self._advance(outcome)

@@ -8,6 +8,7 @@ from storage.simulation.disk import SimulatedDisk
 
 from amqp_server.persistence.journal import MAX_UNSYNCED_BYTES
 from amqp_server.persistence.recovery import open_store
+from amqp_server.runtime.chores import Chore
 from amqp_server.runtime.future import Future
 from amqp_server.runtime.scheduler import Scheduler
 from amqp_server.wire.errors import not_found
@@ -92,3 +93,37 @@ def test_each_atomic_chore_has_one_batch_however_long_it_takes(scheduler):
             journal.mark_synced(batch.number)
         chores.take_turn(0)
     assert batches == {"first": {1}, "next": {2}}
+
+
+def test_a_chore_that_holds_itself_back_amid_its_step_runs_again_once(scheduler):
+    chores, journal, steps = scheduler.chores, scheduler.journal, []
+
+    class Overloading(Chore):
+        def step(self):
+            steps.append(self)
+            if len(steps) == 1:
+                journal.records.add([], 2 * MAX_UNSYNCED_BYTES)
+                chores.hold_back(self)
+            return False
+
+    chores.start(Overloading())
+    finish(chores)
+    journal.cut()
+    journal.mark_synced(journal.position())
+    finish(chores)
+    assert len(steps) == 2
+
+
+def test_steps_get_their_turn_between_atomic_chores_that_never_pause(scheduler):
+    chores, held_open = scheduler.chores, set()
+
+    def run_another():
+        chores.run(counting([], 100), True).when_ready(run_another)
+
+    for _ in range(3):
+        run_another()
+    look = partial(counting, [], 100, lambda: held_open.add(scheduler.journal.is_held_open))
+    future = chores.run_between_atomic(look())
+    for _ in range(100):
+        chores.take_turn(0)
+    assert (future.result(), held_open) == (100, {False})

@@ -137,7 +137,7 @@ def test_the_simulation_catches_a_broken_broker(fault):
 @pytest.mark.parametrize(
     ("method", "careless"),
     [
-        pytest.param("is_written", lambda _: True, id="it commits before its extents are written"),
+        pytest.param("write_pages", lambda _: True, id="it commits before its extents are written"),
         pytest.param("_pack_changes", lambda _: iter(()), id="it ignores what changes meanwhile"),
         pytest.param("_require_no_failure", lambda _: None, id="it ignores a failed write"),
     ],
@@ -160,6 +160,7 @@ def test_the_simulation_catches_a_checkpoint_that_splits_a_dead_letter():
 
         timer, storage = Timer(loop.scheduler, on_timer), Storage(store, loop, make_worker)
         storage.checkpoints.before_start = on_start
+        loop.scheduler.chores._settle = lambda: None
         return storage
 
     complaint = r"lost or stranded: \('(source|expiring)'"

@@ -1,5 +1,6 @@
 """While the disk is slow or hangs, only those who need it wait."""
 
+import errno
 import random
 from contextlib import ExitStack, closing
 
@@ -138,6 +139,23 @@ def test_a_checkpoint_under_traffic_on_a_slow_disk_loses_nothing(broker, connect
     broker.disk.mend()
     broker.start()
     require_order(connect(), total)
+
+
+def test_a_stop_outlasts_a_checkpoint_that_follows_a_failed_one(broker, connect):
+    client = connect()
+    broker.disk.set(only="pages", open_errno=errno.ENOSPC)
+    fill(client, 3000)
+    wait_until(lambda: "cannot make a checkpoint" in broker.log)
+    broker.disk.set(hang=True, open_errno=0)
+    wait_until(lambda: broker.disk.hung_calls)
+    broker.process.terminate()
+    client.expect(spec.Connection.Close)
+    while client.reader.read(1):  # until the broker gives up waiting for an answer
+        pass
+    broker.disk.mend()
+    assert broker.process.wait(30) == 0
+    broker.start()
+    require_order(connect(), 3000)
 
 
 def test_queues_that_have_seen_every_priority_hold_no_memory_for_that(broker, connect):

@@ -41,13 +41,19 @@ class LostAndFound:
         self._broker = broker
         self._roles = roles
         self._declaring = resolved()
+        self._sorting = 0  # copies
+
+    def has_unplaced(self) -> bool:
+        """Whether there are messages that have yet to get their queue."""
+        return self._sorting > 0 or bool(self.undeclared)
 
     def take(self, copy: Copy, deleted: SeenSpans, origin: str) -> None:
         """Take over a copy that has no queue, and keep all but the deleted messages."""
+        self._sorting += 1
         self._broker.scheduler.chores.run(self._sort_out(copy, deleted, origin))
 
     def _sort_out(self, copy: Copy, deleted: SeenSpans, origin: str) -> Steps:
-        """Until this ends the copy stays stored, so a crash makes it begin again."""
+        """Until this ends the copy stays stored, so that a start after a crash finds it."""
         kept: list[int] = []
         for role, backlog in copy.present():
             staying = _first_outside(backlog, Seen(deleted[role]), _MAX_SORTED_OUT + 1)
@@ -60,12 +66,14 @@ class LostAndFound:
                 self._keep(backlog, WAITING if role == WAITING else MESSAGES, origin)
             else:
                 self._broker.store.drop_backlog(backlog)
+        self._sorting -= 1
 
     def _purge(self, copy: Copy, backlog: Backlog, records: Records) -> Steps:
         """If reads keep failing, the backlog is kept whole."""
         while backlog.read_error is None:
             with suppress(Unreadable):
                 return copy.apply(records)
+            copy.rename(secrets.token_hex(12))  # its queue may come back meanwhile
             yield self._broker.stalls.readable(backlog)
 
     def search_directory(self) -> None:

@@ -85,7 +85,7 @@ class Space:
         checkpoints.before_start = self._lend_for_last_messages
         checkpoints.before_commit = self._lend_if_full
         checkpoints.when_done = self._take_back
-        self._is_measuring = False
+        self._is_measuring = self._is_stopping = False
         self._note(self._tend_reserves(False, False, True))
 
     def measure(self) -> None:
@@ -117,16 +117,20 @@ class Space:
         return max(self.limit_bytes, self._large.size_bytes * 5 // 4)
 
     def _note(self, free_bytes: int) -> None:
+        if self._is_stopping:
+            return
         storage, pager = self._storage, self._store.pager
         self._is_measuring, self.free_bytes = False, free_bytes
         self.has_errors = self._is_failing() or pager.write_error is not None
         self.is_short = self.has_errors or free_bytes < self._needed_bytes()
         storage.checkpoints.free_bytes = free_bytes - self._reserved_bytes()
         storage.fit_journal_into(free_bytes // 8)  # a checkpoint may have to copy it
+        was_running = storage.checkpoints.is_running
         if not (self._is_failing() and self._large.held_bytes):  # or it would fail again
             storage.tidy(self.is_short)
-        if not storage.checkpoints.is_running:  # which a failed write would end
-            pager.write_error = None  # so that it tries again
+        has_room = free_bytes >= self._needed_bytes()
+        if not was_running and (has_room or not storage.checkpoints.is_running):
+            pager.write_error = None  # so that it tries again, though a failure ends a checkpoint
         self.on_measured()
 
     def _unreserved_bytes(self) -> int:
@@ -171,10 +175,13 @@ class Space:
         if self._storage.journal.is_paused:
             self._worker.submit(self._small.take, lambda _: self._pause_journal(False))
 
+    def stop(self) -> None:
+        """Measure no more, and free the large reserve for the last checkpoints."""
+        self._is_stopping = True
+        self._worker.submit(self._large.close, lambda _: None)
+
     def close(self) -> None:
-        """This frees the large reserve, for the last checkpoint."""
+        """Call this once no checkpoint is running."""
         self._worker.stop()
-        self._is_measuring = True  # for good
-        self._large.close()
         self._small.take()  # it may be lent just now
         self._small.close()

@@ -23,7 +23,7 @@ class HangWatch:
         self._alarms = broker.alarms
         self._journal = broker.store.journal
         self._connections = connections
-        self._last_batch = 0  # that had been cut at the last check
+        self._last_batch = 0  # that was cut or held open at the last check
 
     def check(self, interval_ms: int) -> None:
         calls = DiskCall.under_way.copy()
@@ -43,4 +43,5 @@ class HangWatch:
             is_journal_stuck = self._journal.synced < self._last_batch
             for connection in self._connections():
                 connection.flow.note_hung_disk(self._alarms.hung_disk, is_journal_stuck)
-        self._last_batch = self._journal.records.number - 1
+        forming = self._journal.records.number
+        self._last_batch = forming if self._journal.is_held_open else forming - 1

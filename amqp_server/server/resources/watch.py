@@ -82,7 +82,10 @@ class Resources:
             log.warning("no longer low on %s", resource)
         alarms.set(resource, f"low on {resource}" if is_short else None)
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._timer.cancel()
+        self._space.stop()
+
+    def close(self) -> None:
         self._space.close()
         self._heap.close()

@@ -20,6 +20,12 @@ from amqp_server.server.storage.journal_driver import RETRY_MS, attempt
 log: Final = logging.getLogger(__name__)
 
 
+def _capturing(checkpoint: Checkpoint) -> Steps:
+    for _ in checkpoint.catch_up():
+        yield None
+    checkpoint.capture()
+
+
 class CheckpointDriver:
     def __init__(self, store: Store, scheduler: Scheduler, worker: Worker) -> None:
         self.is_running = False
@@ -44,11 +50,11 @@ class CheckpointDriver:
         """Unless one is running, or has just failed."""
         if not self.is_running and self._scheduler.now_ms >= self._retry_ms:
             self.is_running = True
-            self._scheduler.chores.run(self._steps())
+            self._scheduler.chores.run(self._steps(), waits_for_disk=False)
             self.wake()
 
     def wake(self) -> None:
-        """Something has ended that it may wait for: a read, a write or an atomic chore."""
+        """A read or a write has ended, which it may wait for."""
         self._woken.resolve()
 
     def _until_woken(self) -> Future:
@@ -63,8 +69,8 @@ class CheckpointDriver:
         try:
             for must_wait in checkpoint.prepare(self.free_bytes):
                 yield self._until_woken() if must_wait else None
-            checkpoint.capture()
-            while not checkpoint.is_written():
+            yield self._scheduler.chores.run_between_atomic(_capturing(checkpoint))
+            while not checkpoint.write_pages():
                 yield self._until_woken()
         except OSError as error:
             self._on_done(checkpoint, error)

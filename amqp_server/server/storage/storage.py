@@ -51,7 +51,6 @@ class Storage:
         self._checkpoint_bytes = CHECKPOINT_BYTES
         self._store = store
         self._scheduler = loop.scheduler
-        self._was_held_open = False
         self._swept_ms = 0
         self._another_turn = Timer(loop.scheduler, lambda: None)
         pager = store.pager
@@ -78,9 +77,6 @@ class Storage:
         if store.pager.relieve():
             self._another_turn.set_by(self._scheduler.now_ms)
         self._scheduler.note_relief()
-        if self._was_held_open and not store.journal.is_held_open:
-            self.checkpoints.wake()
-        self._was_held_open = store.journal.is_held_open
         self.checkpoints.start_if_worth(self._checkpoint_bytes)
 
     def fit_journal_into(self, size_bytes: int) -> None:

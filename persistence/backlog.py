@@ -129,8 +129,10 @@ class Backlog:
         pager.charge(page, message)
         pager.note_change(page)
         if pager.is_congested:
-            count = self.ready + self.out
-            pager.note_put(self.ready_bytes + self.out_bytes + _MESSAGE_BYTES * count)
+            held_bytes = (
+                self.ready_bytes + self.out_bytes + _MESSAGE_BYTES * (self.ready + self.out)
+            )
+            pager.note_put(held_bytes, len(message.body))
         self.note_ready(page, 1, len(message.body))
 
     def note_ready(self, page: Page, count: int, body_bytes: int) -> None:

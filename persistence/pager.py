@@ -106,10 +106,10 @@ class Pager:
             if self.changed is not None:
                 self.changed.append(page)
 
-    def note_put(self, backlog_bytes: int) -> None:
+    def note_put(self, backlog_bytes: int, body_bytes: int) -> None:
         """While it is congested. A queue that is kept short needs no disk, unless many are."""
         is_far_over = self.memory_bytes > 2 * (self.budget_bytes + _SLACK_BYTES)
-        if backlog_bytes > (0 if is_far_over else _SHORT_BACKLOG_BYTES):
+        if backlog_bytes + body_bytes > _SHORT_BACKLOG_BYTES or (is_far_over and backlog_bytes):
             self.crowding_puts += 1
 
     def discard(self, page: Page, slot: int) -> None:

@@ -193,7 +193,7 @@ def test_dead_letters_in_an_outbox_wait_and_make_their_queue_not_empty(broker, a
 def test_rejections_of_messages_that_were_paged_out_wait(broker, api, arguments, requeue, target):
     channel = fill(broker, arguments)
     tags = [channel.basic_get("q")[0].delivery_tag for _ in BODIES]
-    for number in range(80):  # this pushes them out of memory
+    for number in range(100):  # this pushes them out of memory
         channel.queue_declare(f"ballast{number}")
         channel.basic_publish("", f"ballast{number}", bytes(1_000_000))
     broker.disk.set(only="pages", failing_reads=ALL)

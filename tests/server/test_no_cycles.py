@@ -1,19 +1,16 @@
 """However a client ends, reference counting frees all that it had. No collection is needed."""
 
-import json
-import os
 import re
-import signal
 import socket
 import ssl
 from contextlib import closing
-from pathlib import Path
 
 import httpx
 import pytest
 import trustme
 from pika import spec
 
+from support.census import Census
 from support.load import PERSISTENT, LoadClient, message_frames
 from support.process import BrokerProcess
 from support.raw import BODY, PROTOCOL_HEADER, RawClient, frame, header_frame, publish_frame
@@ -32,19 +29,11 @@ CLOSE = spec.Connection.Close(200, "", 0, 0)
 
 class CountedBroker(BrokerProcess):
     def __init__(self, folder, *options):
-        self._census = folder / "census"
-        paths = [str(Path(__file__).with_name("census")), os.getenv("PYTHONPATH")]
-        env = {"PYTHONPATH": ":".join(filter(None, paths)), "CENSUS": str(self._census)}
         pem = folder / "pem"
         AUTHORITY.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
         tls = "--tls-cert", pem, "--tls-port", 0, "--https-port", 0
-        super().__init__(folder, *tls, *options, env=env)
-
-    def count(self):
-        self._census.unlink(missing_ok=True)
-        self.process.send_signal(signal.SIGUSR1)
-        wait_until(self._census.exists)
-        return json.loads(self._census.read_text())
+        super().__init__(folder, *tls, *options)
+        self.count = Census(self).take
 
     def garbage_once_clients_are_gone(self):
         garbage = {}

@@ -92,11 +92,14 @@ class PageReads:
         return data if data is not None and is_intact(extent, data) else None
 
     def read_ahead(self, page: Page, extent: Extent) -> bool:
-        """Begin to read it, and say whether there is room for more."""
+        """Begin to read it, and say whether to go on: there is room, and the cache is cold."""
         if extent in self._reads or extent in self._files.unwritten or extent.is_damaged:
             return True
         if self._under_way >= MAX_AHEAD or not self._make_room(extent.size_bytes):
             return False
+        file = self._open.get(extent.file)
+        if file is not None and file.read_cached(extent.offset + extent.size_bytes - 1, 1):
+            return False  # the turn reads such an extent for less than a thread costs
         self._start(page, extent)
         return True
 

@@ -50,6 +50,7 @@ class Memory:
         self.limit_bytes = limit_bytes or int(available_bytes * _LIMIT_SHARE)
         self._ceiling_bytes = max(self.limit_bytes, int(available_bytes * _CEILING_SHARE))
         self._scheduler = broker.scheduler
+        self._alarms = broker.alarms
         self._pager = pager = broker.store.pager
         self._connections = connections
         self._heap = heap
@@ -79,7 +80,8 @@ class Memory:
         # The publishes that an alarm holds back must not be what keeps it up.
         if self.used_bytes - self._held_bytes <= self.limit_bytes:
             self._short_since_ms = None
-            self._held_bytes = 0
+            if not self._alarms.is_raised:  # or another alarm, such as another node's, holds them
+                self._held_bytes = 0
         elif self._short_since_ms is None and not self._may_be_relieved():
             self._short_since_ms = self._scheduler.now_ms
         return self._short_since_ms is not None

@@ -55,6 +55,7 @@ class PageReads:
         self._line: deque[Read] = deque()
         self._under_way = 0
         self._open: dict[int, File] = {}  # for reading from the cache; a thread has opened them
+        self._opening: dict[int, Read] = {}  # the read that will bring each
 
     def get(self, page: Page, extent: Extent) -> bytes:
         """Raises `DamagedData` if its bytes are wrong or gone, and `Unreadable` if not here yet."""
@@ -97,6 +98,8 @@ class PageReads:
             return True
         if self._under_way >= MAX_AHEAD or not self._make_room(extent.size_bytes):
             return False
+        if extent.file in self._opening:  # only then can it tell what the cache has
+            return True
         file = self._open.get(extent.file)
         if file is not None and file.read_cached(extent.offset + extent.size_bytes - 1, 1):
             return False  # the turn reads such an extent for less than a thread costs
@@ -126,7 +129,11 @@ class PageReads:
         while self._line and self._under_way < MAX_READS:
             read = self._line.popleft()
             self._under_way += 1
-            task = partial(self._read_in_thread, read.extent, read.extent.file not in self._open)
+            number = read.extent.file
+            keeps_file = number not in self._open and number not in self._opening
+            if keeps_file:
+                self._opening[number] = read
+            task = partial(self._read_in_thread, read.extent, keeps_file)
             self.submit(task, partial(self._on_read, read))
 
     def _read_in_thread(
@@ -141,6 +148,8 @@ class PageReads:
     def _on_read(self, read: Read, result: tuple[bytes | StorageError, File | None]) -> None:
         outcome, file = result
         self._under_way -= 1
+        if self._opening.get(read.extent.file) is read:
+            del self._opening[read.extent.file]
         if file is not None:
             self._keep_open(read.extent.file, file)
         read.is_under_way = read.is_old = False

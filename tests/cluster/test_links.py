@@ -12,6 +12,7 @@ from pika import spec
 from support.amqp import Consumer, count, drain_bodies, numbered, publish
 from support.cluster import SECRET
 from support.operating import PATIENCE_S, connect, eventually
+from support.ports import reserved_ports
 from support.raw import RawClient, long_string, method_frame, with_arguments
 from support.waiting import wait_until
 
@@ -122,3 +123,17 @@ def test_a_client_that_stops_reading_leaves_most_of_a_queue_with_its_leader(thre
             assert not client.expect(spec.Basic.Deliver).redelivered
             received.append(b"".join(client.expect_content().pieces))
         assert sorted(received) == sorted(bodies)
+
+
+def test_nodes_that_swap_their_addresses_are_all_linked_again(own_three):
+    ports = [str(port) for port in reserved_ports(own_three, 6)]
+    for staying in own_three.nodes:  # only one of each pair dials
+        moving = [node for node in own_three.nodes if node is not staying]
+        pair = ports.pop(), ports.pop()
+        for order in pair, pair[::-1]:
+            for node in moving:
+                node.stop()
+            for node, port in zip(moving, order, strict=True):
+                node.options += ["--cluster-port", port]
+                node.start()
+            own_three.mend()

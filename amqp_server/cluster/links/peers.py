@@ -120,7 +120,7 @@ class Peers:
         self.handlers: dict[int, Handler] = {ANSWER: Peer.on_answer}
         self.on_linked: Callable[[Peer], None] = lambda peer: None
         self.on_lost: Callable[[Peer], None] = lambda peer: None
-        self._links: dict[PeerLink, str] = {}  # each with the disk that was dialled, or ""
+        self._links: dict[PeerLink, str] = {}  # each with its disk, the one dialled, or ""
         self._last_refusal = ""
 
     def should_dial(self, me: str, member: Member) -> bool:
@@ -142,6 +142,7 @@ class Peers:
     def on_greeted(self, link: PeerLink, disk: str, name: str, incarnation: int) -> None:
         if disk in self.linked:
             self.linked[disk].link.close("it has linked again")
+        self._links[link] = disk  # another node may have the address that was dialled by now
         peer = link.peer = self.linked[disk] = Peer(link, disk, name, incarnation)
         self.incarnations[disk] = incarnation
         log.info("linked to node %s", name)

@@ -8,6 +8,7 @@ import pytest
 
 from support.api import Api
 from support.cluster import Cluster
+from support.faulty_disk import FaultyDisk
 from support.process import BrokerProcess
 
 
@@ -80,3 +81,13 @@ def start_broker(tmp_path_factory):
     for broker in started:
         broker.kill()
         assert "Traceback" not in broker.log, broker.log
+
+
+@pytest.fixture
+def broker_on_faulty_disk(tmp_path):
+    """A running broker. Its `disk` starts out healthy."""
+    broker = BrokerProcess(tmp_path)
+    broker.disk = FaultyDisk(broker)
+    yield broker.start()
+    broker.kill()
+    assert "Traceback" not in broker.log, broker.log

@@ -12,9 +12,8 @@ import pika
 import pytest
 
 from support.api import Api
-from support.faulty_disk import ALL, FaultyDisk
+from support.faulty_disk import ALL
 from support.operating import connect, run, wait_for_queue
-from support.process import BrokerProcess
 from support.waiting import wait_until
 
 BODIES = [b"%05d" % number * 1000 for number in range(100)]
@@ -23,12 +22,8 @@ QUORUM = {"x-queue-type": "quorum"}
 
 
 @pytest.fixture
-def broker(tmp_path):
-    broker = BrokerProcess(tmp_path)
-    broker.disk = FaultyDisk(broker)
-    yield broker.start()
-    broker.kill()
-    assert "Traceback" not in broker.log, broker.log
+def broker(broker_on_faulty_disk):
+    return broker_on_faulty_disk
 
 
 @pytest.fixture

@@ -9,20 +9,14 @@ import pytest
 from pika import spec
 
 from support.api import Api
-from support.faulty_disk import FaultyDisk
 from support.load import MB, PERSISTENT, LoadClient, message_frames, resident_bytes, with_priority
 from support.operating import run
-from support.process import BrokerProcess
 from support.waiting import wait_until
 
 
 @pytest.fixture
-def broker(tmp_path):
-    broker = BrokerProcess(tmp_path)
-    broker.disk = FaultyDisk(broker)
-    yield broker.start()
-    broker.kill()
-    assert "Traceback" not in broker.log, broker.log
+def broker(broker_on_faulty_disk):
+    return broker_on_faulty_disk
 
 
 @pytest.fixture

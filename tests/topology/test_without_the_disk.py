@@ -7,18 +7,13 @@ import pytest
 from pika import spec
 
 from support.api import Api
-from support.faulty_disk import FaultyDisk
-from support.process import BrokerProcess
 from support.raw import RawClient
 from support.waiting import wait_until
 
 
 @pytest.fixture
-def broker(tmp_path):
-    broker = BrokerProcess(tmp_path)
-    broker.disk = FaultyDisk(broker)
-    yield broker.start()
-    broker.kill()
+def broker(broker_on_faulty_disk):
+    return broker_on_faulty_disk
 
 
 @pytest.fixture
